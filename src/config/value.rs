@@ -1,0 +1,107 @@
+//! Reads one TOML value as a setting's type. Each error says what is allowed.
+//!
+//! Numbers and booleans may be quoted, since the environment gives only text.
+
+use std::{str::FromStr, time::Duration};
+
+use toml::Value;
+
+use crate::settings::{Choice, SettingError, Source};
+
+pub(super) type Read<T> = Result<T, String>;
+
+fn refuse(value: &Value, allowed: &str) -> String {
+    let shown = match value {
+        // It may be a misplaced URL, with a password.
+        Value::String(text) if text.contains('@') => "this text".into(),
+        Value::Array(_) | Value::Table(_) => format!("this {}", value.type_str()),
+        value => value.to_string(),
+    };
+    format!("{shown} is not allowed; use {allowed}")
+}
+
+/// As it was written. An error never shows the value.
+pub(super) fn secret(value: &Value) -> Read<String> {
+    value.as_str().map(Into::into).ok_or_else(|| "it must be text in quotes".into())
+}
+
+pub(super) fn text(value: &Value) -> Read<String> {
+    secret(value).map(|text| text.trim().into())
+}
+
+/// A list, or one item in place of a list.
+pub(super) fn list<T>(value: &Value, item: impl Fn(&Value) -> Read<T>) -> Read<Vec<T>> {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(item).collect()
+}
+
+/// A list whose items hold no comma, so that `"POST, PUT"` can only mean two.
+pub(super) fn words(value: &Value) -> Read<Vec<String>> {
+    let items = list(value, text)?;
+    Ok(items.iter().flat_map(|item| item.split(',')).map(|word| word.trim().into()).collect())
+}
+
+/// Like [`words`], but a path or a URL may itself hold a comma, so only one before `start` splits.
+pub(super) fn items_starting(value: &Value, start: &str) -> Read<Vec<String>> {
+    let mut items: Vec<String> = Vec::new();
+    for item in list(value, text)? {
+        for (index, piece) in item.split(',').enumerate() {
+            match items.last_mut().filter(|_| index > 0 && !piece.trim_start().starts_with(start)) {
+                Some(last) => last.extend([",", piece]),
+                None => items.push(piece.trim_start().into()),
+            }
+        }
+    }
+    Ok(items)
+}
+
+pub(super) fn parsed<T: FromStr<Err = SettingError>>(value: &Value) -> Read<Vec<T>> {
+    words(value)?
+        .iter()
+        .map(|word| word.parse().map_err(|error: SettingError| error.problem().into()))
+        .collect()
+}
+
+pub(super) fn source(value: &Value) -> Read<Source> {
+    let first_present = parsed(value)?.into_iter().reduce(Source::or);
+    first_present
+        .ok_or_else(|| "it is empty; list at least one source, such as cookie:session".into())
+}
+
+pub(super) fn choice<T: Choice>(value: &Value) -> Read<T> {
+    let given = value.as_str().unwrap_or_default().trim();
+    let found = T::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(given));
+    found.map(|(_, choice)| *choice).ok_or_else(|| {
+        let words: Vec<_> = T::WORDS.iter().map(|(word, _)| format!("{word:?}")).collect();
+        refuse(value, &words.join(" or "))
+    })
+}
+
+fn scalar<T>(value: &Value, allowed: &str, parse: impl Fn(&str) -> Option<T>) -> Read<T> {
+    let text = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().into());
+    parse(&text).ok_or_else(|| refuse(value, allowed))
+}
+
+pub(super) fn boolean(value: &Value) -> Read<bool> {
+    scalar(value, "true or false", |text| text.to_ascii_lowercase().parse().ok())
+}
+
+pub(super) fn number<T: FromStr>(value: &Value, allowed: &str) -> Read<T> {
+    scalar(value, allowed, |text| text.parse().ok())
+}
+
+pub(super) fn duration(value: &Value) -> Read<Duration> {
+    scalar(
+        value,
+        "a number and a unit, such as \"500ms\", \"10s\", \"5m\", \"24h\" or \"4d\"",
+        |text| {
+            // Lower case, or "5M" would be five months.
+            humantime::parse_duration(&text.to_ascii_lowercase()).ok()
+        },
+    )
+}
+
+pub(super) fn size(value: &Value) -> Read<usize> {
+    scalar(value, "bytes, or a size such as \"256KiB\" or \"2MiB\"", |text| {
+        text.parse::<bytesize::ByteSize>().ok()?.as_u64().try_into().ok()
+    })
+}

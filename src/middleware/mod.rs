@@ -1,0 +1,25 @@
+//! The tower layer: everything that speaks HTTP to the client and to the handler.
+
+mod admission;
+mod answer;
+mod body;
+mod builder;
+mod event;
+mod extract;
+mod future;
+mod guard;
+mod layer;
+mod refusal;
+mod render;
+mod running;
+mod service;
+
+pub use self::{
+    builder::Builder,
+    event::{Event, EventKind},
+    extract::Retryable,
+    future::ResponseFuture,
+    layer::SubmitGuardLayer,
+    refusal::{Refusal, RefusalCode},
+    service::SubmitGuard,
+};

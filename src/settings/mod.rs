@@ -1,0 +1,25 @@
+//! Plain, validated values: what the builder and the config file both fill in.
+
+mod choices;
+mod error;
+mod overrides;
+mod paths;
+mod policy;
+mod rules;
+mod source;
+mod store;
+
+pub use choices::{
+    Anonymous, Fingerprint, IdempotencyKey, Mode, OnDisconnect, OnDuplicate, OnStoreError,
+    ReplicaAck,
+};
+pub use error::SettingError;
+pub use overrides::Route;
+pub use source::{Identity, LockBy, Source};
+
+pub(crate) use choices::Choice;
+pub(crate) use overrides::{Overrides, setters};
+pub(crate) use policy::{Policy, check_ttl};
+pub(crate) use rules::Rules;
+pub(crate) use source::Origin;
+pub(crate) use store::{Endpoint, StoreSettings};

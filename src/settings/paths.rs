@@ -1,0 +1,46 @@
+//! Paths in axum's route syntax.
+
+use matchit::{InsertError, Match, Router};
+
+/// Maps patterns to values. The most specific pattern wins.
+#[derive(Debug)]
+pub(super) struct Paths<T> {
+    /// One tree cannot hold both `/a/{id}` and `/a/{*rest}`, so catch-alls get the second.
+    trees: [Option<Router<T>>; 2],
+}
+
+impl<T> Paths<T> {
+    pub(super) fn new() -> Self {
+        Self { trees: [None, None] }
+    }
+
+    pub(super) fn insert(&mut self, pattern: &str, value: T) -> Result<(), String> {
+        let problem = if !pattern.starts_with('/') {
+            "must start with a slash".into()
+        } else if pattern.split('/').any(|segment| segment.starts_with([':', '*'])) {
+            "must put parameters in braces, as in /orders/{id} or /internal/{*rest}".into()
+        } else if pattern.contains(['?', '#', ' ']) {
+            "must be a path alone, with no query, fragment or space".into()
+        } else {
+            let tree = self.trees[usize::from(pattern.contains("{*"))].get_or_insert_default();
+            match tree.insert(pattern, value) {
+                Ok(()) => return Ok(()),
+                Err(InsertError::Conflict { with }) => {
+                    format!("matches the same paths as {with:?}; keep one of them")
+                }
+                Err(error) => format!("is not in axum's route syntax: {error}"),
+            }
+        };
+        Err(format!("{pattern:?} {problem}"))
+    }
+
+    pub(super) fn find<'path>(&self, path: &'path str) -> Option<Match<'_, 'path, &T>> {
+        self.trees.iter().flatten().find_map(|tree| tree.at(path).ok())
+    }
+
+    /// Whether these patterns match every path that `pattern` does.
+    pub(super) fn covers(&self, pattern: &str) -> bool {
+        // No literal segment equals a parameter's braces, and only a catch-all spans two segments.
+        self.find(&pattern.replace("{*", "{}/{")).is_some()
+    }
+}

@@ -1,0 +1,107 @@
+//! Finds the policy for a request: methods, exclusions and routes.
+
+use std::collections::BTreeSet;
+
+use axum::http::Method;
+
+use super::{Overrides, Policy, Route, SettingError, Source, paths::Paths};
+
+#[derive(Debug)]
+pub(crate) struct Rule {
+    /// The route's pattern, or `None` for the layer's own settings.
+    pub(crate) path: Option<String>,
+    pub(crate) policy: Policy,
+    excluded: Paths<()>,
+}
+
+impl Rule {
+    fn new(given: Overrides, path: Option<&str>) -> Result<Self, SettingError> {
+        let mut excluded = Paths::new();
+        for pattern in given.exclude.iter().collect::<BTreeSet<_>>() {
+            excluded.insert(pattern, ()).map_err(|why| SettingError::new("exclude", why))?;
+        }
+        Ok(Self { path: path.map(Into::into), policy: Policy::new(given, path)?, excluded })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Rules {
+    /// The layer's own rule, then one for each route.
+    rules: Vec<Rule>,
+    routes: Paths<usize>,
+    /// Every method that some rule guards.
+    methods: Vec<Method>,
+}
+
+impl Rules {
+    pub(crate) fn new(guard: &Overrides, routes: &[Route]) -> Result<Self, SettingError> {
+        let base = Rule::new(guard.clone(), None).map_err(|error| error.within("guard"))?;
+        let mut all = Self { rules: vec![base], routes: Paths::new(), methods: Vec::new() };
+        for route in routes {
+            all.add(route, guard).map_err(|error| error.within(&route.section()))?;
+        }
+        check_key_settings(guard, &all.rules).map_err(|error| error.within("guard"))?;
+        for method in all.rules.iter().flat_map(|rule| &rule.policy.methods) {
+            if !all.methods.contains(method) {
+                all.methods.push(method.clone());
+            }
+        }
+        Ok(all)
+    }
+
+    fn add(&mut self, route: &Route, guard: &Overrides) -> Result<(), SettingError> {
+        let inserted = self.routes.insert(&route.path, self.rules.len());
+        inserted.map_err(|why| SettingError::new("path", why))?;
+        let rule = Rule::new(route.overrides.over(guard), Some(&route.path))?;
+        if self.rules[0].excluded.covers(&route.path) || rule.excluded.covers(&route.path) {
+            let problem = "exclude hides this route, so it would never apply; remove one of them";
+            return Err(SettingError::new("path", problem));
+        }
+        check_key_settings(&route.overrides, std::slice::from_ref(&rule))?;
+        self.rules.push(rule);
+        Ok(())
+    }
+
+    pub(crate) fn may_guard(&self, method: &Method) -> bool {
+        self.methods.contains(method)
+    }
+
+    /// The index of the rule that guards this request, if any does.
+    pub(crate) fn find(&self, method: &Method, path: &str) -> Option<usize> {
+        if self.rules[0].excluded.find(path).is_some() {
+            return None;
+        }
+        let index = self.routes.find(path).map_or(0, |found| *found.value);
+        let rule = &self.rules[index];
+        let excluded = index != 0 && rule.excluded.find(path).is_some();
+        (rule.policy.methods.contains(method) && !excluded).then_some(index)
+    }
+
+    pub(crate) fn get(&self, index: usize) -> &Rule {
+        &self.rules[index]
+    }
+
+    /// A parameter of the route that `path` matches, still percent-encoded.
+    pub(crate) fn param<'path>(&self, path: &'path str, name: &str) -> Option<&'path str> {
+        self.routes.find(path)?.params.get(name)
+    }
+}
+
+/// Refuses settings for idempotency keys that reach no rule with keys turned on.
+fn check_key_settings(given: &Overrides, reached: &[Rule]) -> Result<(), SettingError> {
+    if reached.iter().any(|rule| rule.policy.honours_keys()) {
+        return Ok(());
+    }
+    let usual = Policy::default_key_source();
+    let is_unusual = |from: &Source| from.alternatives()[0].label != usual.alternatives()[0].label;
+    let setting = if given.retry_failed == Some(true) {
+        "retry_failed"
+    } else if given.idempotency_from.as_ref().is_some_and(is_unusual) {
+        "idempotency_from"
+    } else {
+        return Ok(());
+    };
+    let problem = "it does nothing while idempotency_key is \"off\"; \
+                   set that to \"optional\" or \"required\"";
+    Err(SettingError::new(setting, problem))
+}

@@ -1,0 +1,125 @@
+//! How locks, records and attempts are named. All of it is part of the data format.
+
+use std::{
+    hash::Hash,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use sha2::{Digest as _, Sha256};
+
+/// The first 128 bits of a SHA-256.
+pub(crate) type Digest = [u8; 16];
+
+/// Hashes a sequence of parts, each behind its length, so that no two sequences look alike.
+pub(crate) struct Hasher(Sha256);
+
+impl Hasher {
+    /// `purpose` is the first part. It keeps apart digests that serve different ends.
+    pub(crate) fn new(purpose: &str) -> Self {
+        let mut hasher = Self(Sha256::new());
+        hasher.part(purpose);
+        hasher
+    }
+
+    pub(crate) fn part(&mut self, part: impl AsRef<[u8]>) -> &mut Self {
+        let part = part.as_ref();
+        self.count(part.len()).0.update(part);
+        self
+    }
+
+    /// Settings keep every length far below 4 GiB.
+    pub(crate) fn count(&mut self, count: usize) -> &mut Self {
+        self.0.update((count as u32).to_be_bytes());
+        self
+    }
+
+    pub(crate) fn name(&mut self) -> Name {
+        let hash = self.0.finalize_reset();
+        let tag = u16::from_be_bytes([hash[16], hash[17]]) % Name::TAGS;
+        Name { tag, id: std::array::from_fn(|index| hash[index]) }
+    }
+
+    pub(crate) fn digest(&mut self) -> Digest {
+        self.name().id
+    }
+}
+
+/// Names a lock or a record. One operation only touches names with the same tag, which Redis
+/// Cluster keeps on one shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Name {
+    pub(crate) tag: u16,
+    pub(crate) id: Digest,
+}
+
+impl Name {
+    pub(crate) const TAGS: u16 = 4096;
+
+    /// Another name under the same tag.
+    pub(crate) fn beside(self, id: Digest) -> Self {
+        Self { tag: self.tag, id }
+    }
+
+    pub(crate) fn tag_hex(tag: u16) -> [u8; 3] {
+        [8, 4, 0].map(|shift| b"0123456789abcdef"[usize::from(tag >> shift) & 0xf])
+    }
+
+    pub(crate) fn id_hex(self) -> [u8; 32] {
+        let mut text = [0; 32];
+        hex::encode_to_slice(self.id, &mut text).expect("two digits for each byte");
+        text
+    }
+
+    pub(crate) fn from_hex(tag: &str, id: &str) -> Option<Self> {
+        let tag = u16::from_str_radix(tag, 16).ok().filter(|tag| *tag < Self::TAGS)?;
+        Some(Self { tag, id: hex::FromHex::from_hex(id).ok()? })
+    }
+}
+
+impl Hash for Name {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        state.write_u128(u128::from_ne_bytes(self.id));
+    }
+}
+
+/// One value in a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Key {
+    Lock(Name),
+    /// A short lock beside the lock of the same name, held by the waiter that goes next.
+    Turnstile(Name),
+    Record(Name),
+    /// One attempt's answer, for those who waited on it. Its id is the attempt's token.
+    Answer(Name),
+}
+
+impl Key {
+    pub(crate) fn name(self) -> Name {
+        let (Self::Lock(name) | Self::Turnstile(name) | Self::Record(name) | Self::Answer(name)) =
+            self;
+        name
+    }
+
+    pub(crate) fn answer(lock: Name, token: Token) -> Self {
+        Self::Answer(lock.beside(token.0))
+    }
+}
+
+/// Tells one attempt from every other, in any process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Token(pub(crate) [u8; 16]);
+
+impl Token {
+    pub(crate) fn unique() -> Self {
+        static START: LazyLock<u128> = LazyLock::new(|| {
+            let mut bytes = [0; 16];
+            getrandom::fill(&mut bytes).expect("the operating system supplies random bytes");
+            u128::from_be_bytes(bytes)
+        });
+        static ISSUED: AtomicU64 = AtomicU64::new(0);
+        Self(START.wrapping_add(ISSUED.fetch_add(1, Ordering::Relaxed).into()).to_be_bytes())
+    }
+}
