@@ -73,9 +73,9 @@ local function acquire(i)
     if not set then return 'f' elseif set.err then return 'e', set.err end
   elseif record and not (BEHIND and seen[rivals + i]) then
     local prefix = ARGV[4 + n + i]
-    local head = pcall('GETRANGE', record, '0', prefix == '' and 0 or #prefix - 1)
+    local head = prefix == '' and pcall('EXISTS', record) or pcall('GETRANGE', record, '0', #prefix - 1)
     if type(head) == 'table' then return 'e', head.err end
-    if head == prefix or (prefix == '' and head ~= '') then return 'f' end
+    if head == prefix or head == 1 then return 'f' end
   end
 
   if held or is_next then

@@ -1,0 +1,239 @@
+//! Redis stopped, frozen, flushed, full or unreachable.
+
+use std::time::Instant;
+
+use submit_guard::{
+    IdempotencyKey, Locks, OnDuplicate, OnStoreError, RedisOptions, RedisStore, Route,
+    StoreErrorKind,
+};
+
+use crate::support::*;
+
+const TIMEOUT: u64 = 400;
+
+async fn impatient_store(url: String) -> RedisStore {
+    RedisOptions::url(url).timeout(ms(TIMEOUT)).connect().await.unwrap()
+}
+
+/// Every policy, with locks that would outlast the test if one were orphaned.
+async fn pair_through(url: String, redis: &Redis) -> Pair {
+    Pair::on([impatient_store(url).await, impatient_store(redis.url()).await], |guard| {
+        guard
+            .ttl(ms(600_000))
+            .idempotency_key(IdempotencyKey::Optional)
+            .route(Route::new("/queue").on_duplicate(OnDuplicate::Queue).max_wait(ms(50)))
+            .route(Route::new("/replay").on_duplicate(OnDuplicate::Replay))
+    })
+    .await
+}
+
+fn one_of_each() -> [Submit; 4] {
+    [
+        post("/orders", "ann"),
+        post("/orders", "ann").key("k"),
+        post("/queue", "ann"),
+        post("/replay", "ann"),
+    ]
+}
+
+async fn check_all_are_unavailable(app: &Pair) {
+    let started = Instant::now();
+    let submits: Vec<_> =
+        one_of_each().iter().cycle().take(40).map(|submit| submit.start(app.a)).collect();
+    let answers = all(submits).await;
+    assert_eq!(count(&answers, "503 store_unavailable"), 40, "{answers:?}");
+    assert!(started.elapsed() < ms(TIMEOUT + 250), "{:?}", started.elapsed());
+    assert_eq!((answers[0].header("retry-after"), app.probe.runs()), (Some("1"), 0));
+}
+
+async fn check_service_resumes(app: &Pair) {
+    let resumed =
+        eventually("service resumes", async || post("/other", "bob").to(app.a).await.status == 200);
+    assert!(resumed.await < ms(2000));
+    for submit in one_of_each() {
+        assert_eq!(submit.to(app.b).await.gist(), "200", "{submit:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stopped_redis_gives_503_and_service_resumes() {
+    let mut redis = Redis::start().await;
+    let app = pair_through(redis.url(), &redis).await;
+    redis.stop();
+    for _ in 0..8 {
+        check_all_are_unavailable(&app).await;
+    }
+    assert!(app.guards[0].health().await.is_err());
+    redis.restart().await;
+    check_service_resumes(&app).await;
+    app.guards[0].health().await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_frozen_redis_gives_503_and_leaves_no_orphan() {
+    let redis = Redis::start().await;
+    let app = pair_through(redis.url(), &redis).await;
+    redis.freeze();
+    for _ in 0..3 {
+        check_all_are_unavailable(&app).await;
+    }
+    redis.thaw();
+    check_service_resumes(&app).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_acquire_that_arrives_after_its_clean_up_does_nothing() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let app = pair_through(proxy.url(), &redis).await;
+    proxy.hold();
+    check_all_are_unavailable(&app).await;
+    app.guards[0].shutdown(ms(5000)).await.unwrap();
+
+    let calls = redis.calls("evalsha").await;
+    proxy.heal();
+    eventually("the late acquires arrive", async || redis.calls("evalsha").await > calls).await;
+    check_service_resumes(&app).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn operations_whose_replies_are_lost_are_safely_repeated() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let stores = [RedisStore::connect(proxy.url()).await.unwrap(), redis.store().await];
+    let app = Pair::on(stores, |guard| guard.idempotency_key(IdempotencyKey::Required)).await;
+    let submit = post("/orders", "ann").key("k");
+    let lose_reply_until = async |locks| {
+        eventually("Redis has done it", async || redis.keys("*:l:*").await.len() == locks).await;
+        proxy.heal();
+        proxy.cut();
+    };
+
+    proxy.meddle(|meddling| meddling.drops_replies = true);
+    let first = submit.clone().held().start(app.a);
+    lose_reply_until(1).await;
+    app.probe.until_runs(1).await;
+    proxy.meddle(|meddling| meddling.drops_replies = true);
+    app.probe.open();
+    lose_reply_until(0).await;
+
+    assert_eq!(first.await.unwrap().gist(), "200");
+    assert_eq!((submit.to(app.b).await.gist().as_str(), app.probe.runs()), ("200 replayed", 1));
+    assert_eq!(redis.keys("*:a:*").await, [""; 0]);
+}
+
+#[tokio::test]
+async fn redis_dying_mid_handler_still_gives_the_client_its_answer() {
+    let (mut redis, app) = Pair::start(|guard| guard).await;
+    let first = app.hold(&post("/orders", "ann")).await;
+    redis.stop();
+    app.probe.open();
+    assert_eq!(first.await.unwrap().text(), "run 1 for session=ann");
+    assert_eq!(app.probe.events("release_failed"), 1);
+    assert_eq!(app.guards[0].shutdown(ms(20)).await.unwrap_err().operations, 1);
+}
+
+#[tokio::test]
+async fn a_release_and_its_record_outlast_an_outage() {
+    let redis = Redis::start().await;
+    let proxy = Proxy::to(redis.port).await;
+    let app = pair_through(proxy.url(), &redis).await;
+    let submit = post("/orders", "ann").key("k");
+    let first = app.hold(&submit).await;
+    proxy.meddle(|meddling| meddling.upstream = free_port());
+    proxy.cut();
+    app.probe.open();
+    assert_eq!(first.await.unwrap().gist(), "200");
+    pause(TIMEOUT * 2).await;
+    proxy.meddle(|meddling| meddling.upstream = redis.port);
+    app.guards[0].shutdown(ms(2000)).await.unwrap();
+    assert_eq!(submit.to(app.b).await.gist(), "200 replayed");
+}
+
+#[tokio::test]
+async fn flushed_scripts_and_closed_connections_cost_no_request() {
+    let redis = Redis::start().await;
+    let app = pair_through(redis.url(), &redis).await;
+    for fault in ["SCRIPT FLUSH", "CLIENT KILL TYPE normal"] {
+        redis.run(fault).await;
+        let first = app.hold(&post("/orders", "ann")).await;
+        redis.run(fault).await;
+        app.probe.open();
+        assert_eq!(first.await.unwrap().gist(), "200");
+        assert_eq!(post("/orders", "ann").to(app.b).await.gist(), "200");
+    }
+    assert_eq!(app.probe.events("release_failed") + app.probe.events("lease_lost"), 0);
+}
+
+#[tokio::test]
+async fn a_full_redis_grants_nothing_but_still_releases() {
+    let redis = Redis::start().await;
+    let app = pair_through(redis.url(), &redis).await;
+    let submit = post("/paid", "ann").key("paid");
+    let first = app.hold(&submit).await;
+    redis.run("CONFIG SET maxmemory 1").await;
+    assert_eq!(post("/orders", "bob").to(app.b).await.gist(), "503 store_unavailable");
+    app.probe.open();
+    assert_eq!(first.await.unwrap().gist(), "200");
+    assert_eq!(redis.keys("*:l:*").await, [""; 0]);
+
+    redis.run("CONFIG SET maxmemory 0").await;
+    app.guards[0].shutdown(ms(5000)).await.unwrap();
+    assert_eq!(
+        submit.to(app.b).await.gist(),
+        "200 replayed",
+        "the record was written once there was room"
+    );
+}
+
+#[tokio::test]
+async fn one_bad_entry_fails_alone() {
+    let redis = Redis::start().await;
+    let app = pair_through(redis.url(), &redis).await;
+    post("/replay", "0").to(app.a).await;
+    let record = redis.keys("*:r:*").await.remove(0);
+    redis.run(&format!("DEL {record}")).await;
+    redis.run(&format!("LPUSH {record} foreign")).await;
+    let service = app.probe.router().layer(app.guards[0].clone());
+    let submits: Vec<_> = (0..20).map(|user| post("/replay", &user.to_string())).collect();
+    let answers =
+        futures_util::future::join_all(submits.iter().map(|submit| submit.call(&service))).await;
+    assert_eq!((answers[0].gist().as_str(), count(&answers, "200")), ("503 store_unavailable", 19));
+}
+
+#[tokio::test]
+async fn pass_still_guards_within_the_process_but_never_passes_a_key() {
+    let (mut redis, app) = Pair::start(|guard| {
+        let replay = Route::new("/replay").on_duplicate(OnDuplicate::Replay);
+        guard
+            .on_store_error(OnStoreError::Pass)
+            .idempotency_key(IdempotencyKey::Optional)
+            .route(replay)
+    })
+    .await;
+    redis.stop();
+    let first = app.hold(&post("/orders", "ann")).await;
+    assert_eq!(post("/orders", "ann").to(app.a).await.gist(), "409 in_flight");
+    assert_eq!(post("/orders", "ann").key("k").to(app.a).await.gist(), "503 store_unavailable");
+    assert!(!app.probe.log().leases[0].is_held());
+    app.probe.open();
+    assert_eq!(first.await.unwrap().gist(), "200");
+
+    let answers = all([0; 2].map(|_| post("/replay", "ann").taking(100).start(app.a))).await;
+    assert_eq!((count(&answers, "200"), count(&answers, "200 replayed")), (1, 1));
+    assert_eq!((app.probe.events("passed_outage"), app.probe.events("lease_lost")), (2, 0));
+}
+
+#[tokio::test]
+async fn a_lazy_store_starts_while_redis_is_down() {
+    let mut redis = Redis::start().await;
+    redis.stop();
+    let error = RedisStore::connect(redis.url()).await.unwrap_err();
+    assert_eq!(error.kind(), StoreErrorKind::Unreachable);
+    assert!(error.to_string().contains(&redis.port.to_string()), "{error}");
+
+    let locks = Locks::new(RedisOptions::url(redis.url()).connect_lazy().unwrap());
+    assert!(locks.try_lock("a").await.is_err());
+    redis.restart().await;
+    assert!(locks.try_lock("a").await.is_ok());
+}

@@ -1,0 +1,219 @@
+use std::{path::PathBuf, process::Command};
+
+use redis::Value;
+use submit_guard::RedisOptions;
+use tempfile::TempDir;
+
+use super::{Redis, eventually, free_port};
+
+/// Three primaries, then their replicas if there are any.
+pub struct Cluster {
+    pub nodes: Vec<Redis>,
+}
+
+impl Cluster {
+    pub async fn start(has_replicas: bool) -> Self {
+        let config = "cluster-enabled yes\ncluster-node-timeout 1500\ncluster-require-full-coverage no\n\
+                      cluster-replica-validity-factor 0\ncluster-allow-replica-migration no";
+        let mut nodes = Vec::new();
+        for index in 0..if has_replicas { 6 } else { 3 } {
+            let node = Redis::with(config).await;
+            node.run(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1)).await;
+            if index < 3 {
+                let slots =
+                    (index * 16_384 / 3..(index + 1) * 16_384 / 3).map(|slot| slot.to_string());
+                node.run(&format!("CLUSTER ADDSLOTS {}", slots.collect::<Vec<_>>().join(" ")))
+                    .await;
+            }
+            for other in &nodes {
+                node.run(&format!("CLUSTER MEET 127.0.0.1 {}", (other as &Redis).port)).await;
+            }
+            nodes.push(node);
+        }
+        for (primary, replica) in nodes.iter().zip(&nodes[3..]) {
+            let follow =
+                format!("CLUSTER REPLICATE {}", primary.get::<String>("CLUSTER MYID").await);
+            eventually("the replica follows", async || {
+                replica.try_run::<()>(&follow).await.is_ok()
+            })
+            .await;
+        }
+        let cluster = Self { nodes };
+        cluster.settle().await;
+        cluster
+    }
+
+    /// Waits until all nodes know each other's roles, and every replica is in sync.
+    pub async fn settle(&self) {
+        let replicas = self.nodes.len() - 3;
+        for node in &self.nodes {
+            let is_settled = async || {
+                let (info, view): (String, String) =
+                    (node.get("CLUSTER INFO").await, node.get("CLUSTER NODES").await);
+                info.contains("cluster_state:ok")
+                    && info.contains("cluster_slots_ok:16384")
+                    && view.matches("slave").count() == replicas
+                    && (replicas == 0 || !node.is_primary().await || node.has_replica().await)
+            };
+            eventually("the Cluster settles", is_settled).await;
+        }
+    }
+
+    pub fn urls(&self) -> Vec<String> {
+        self.nodes.iter().map(Redis::url).collect()
+    }
+
+    pub fn options(&self) -> RedisOptions {
+        RedisOptions::cluster(self.urls())
+    }
+
+    /// The index of the primary that has `key`.
+    pub async fn owner(&self, key: &str) -> usize {
+        for (index, node) in self.nodes.iter().enumerate() {
+            if node.try_run::<Value>(&format!("EXISTS {key}")).await.is_ok() {
+                return index;
+            }
+        }
+        panic!("no node serves {key}");
+    }
+
+    /// Starts to move the slot of `key` to another primary.
+    pub async fn begin_move(&self, key: &str) -> SlotMove<'_> {
+        let source = self.owner(key).await;
+        let mut target = (source + 1) % self.nodes.len();
+        while !self.nodes[target].is_primary().await {
+            target = (target + 1) % self.nodes.len();
+        }
+        let (source, target) = (&self.nodes[source], &self.nodes[target]);
+        let slot: u16 = source.get(&format!("CLUSTER KEYSLOT {key}")).await;
+        let ids: (String, String) =
+            (source.get("CLUSTER MYID").await, target.get("CLUSTER MYID").await);
+        target.run(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", ids.0)).await;
+        source.run(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", ids.1)).await;
+        SlotMove { cluster: self, source, target, target_id: ids.1, slot }
+    }
+}
+
+pub struct SlotMove<'a> {
+    cluster: &'a Cluster,
+    source: &'a Redis,
+    target: &'a Redis,
+    target_id: String,
+    slot: u16,
+}
+
+impl SlotMove<'_> {
+    pub async fn move_keys(&self) {
+        loop {
+            let keys: Vec<String> =
+                self.source.get(&format!("CLUSTER GETKEYSINSLOT {} 100", self.slot)).await;
+            if keys.is_empty() {
+                return;
+            }
+            let migrate = format!(
+                "MIGRATE 127.0.0.1 {}  0 5000 REPLACE KEYS {}",
+                self.target.port,
+                keys.join(" ")
+            );
+            self.source.run(&migrate).await;
+        }
+    }
+
+    pub async fn finish(self) {
+        self.move_keys().await;
+        let assign = format!("CLUSTER SETSLOT {} NODE {}", self.slot, self.target_id);
+        self.target.run(&assign).await;
+        for node in &self.cluster.nodes {
+            // Replicas refuse, and learn from their primaries.
+            let _ = node.try_run::<()>(&assign).await;
+        }
+    }
+}
+
+/// A primary, its replica, and three Sentinels that know them as `main`.
+pub struct Sentinels {
+    pub servers: [Redis; 2],
+    pub sentinels: Vec<Redis>,
+}
+
+impl Sentinels {
+    pub async fn start() -> Self {
+        let primary = Redis::start().await;
+        let replica = primary.replica().await;
+        let config = format!(
+            "sentinel monitor main 127.0.0.1 {} 2\nsentinel down-after-milliseconds main 1500\n\
+             sentinel failover-timeout main 4000",
+            primary.port
+        );
+        let mut sentinels = Vec::new();
+        for _ in 0..3 {
+            sentinels.push(Redis::with(&config).await);
+        }
+        for sentinel in &sentinels {
+            let knows_all = async || {
+                sentinel.get::<Vec<Value>>("SENTINEL SENTINELS main").await.len() == 2
+                    && sentinel.get::<Vec<Value>>("SENTINEL REPLICAS main").await.len() == 1
+            };
+            eventually("the Sentinels meet", knows_all).await;
+        }
+        Self { servers: [primary, replica], sentinels }
+    }
+
+    pub fn urls(&self) -> Vec<String> {
+        self.sentinels.iter().map(Redis::url).collect()
+    }
+
+    pub fn options(&self) -> RedisOptions {
+        RedisOptions::sentinel("main", self.urls())
+    }
+
+    /// Forces a failover, and waits for the promotion. The old primary stays up and takes writes.
+    pub async fn fail_over(&self) {
+        let successor = &self.servers[usize::from(self.servers[0].is_primary().await)];
+        let force =
+            async || self.sentinels[0].try_run::<()>("SENTINEL FAILOVER main").await.is_ok();
+        eventually("the failover starts", force).await;
+        eventually("the replica is promoted", async || successor.is_primary().await).await;
+    }
+}
+
+/// A server that also speaks TLS, with a certificate from an authority of its own.
+pub struct TlsRedis {
+    pub server: Redis,
+    pub url: String,
+    pub ca_file: PathBuf,
+    _certificates: TempDir,
+}
+
+impl TlsRedis {
+    pub async fn start() -> Self {
+        let certificates = TempDir::new().unwrap();
+        let common = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2";
+        for arguments in [
+            "-subj /CN=test-ca -keyout ca.key -out ca.pem",
+            "-subj /CN=redis -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
+             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+        ] {
+            let mut openssl = Command::new("openssl");
+            openssl
+                .args(common.split(' '))
+                .args(arguments.split_whitespace())
+                .current_dir(&certificates);
+            let output = openssl.output().expect("openssl is installed; run scripts/test");
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        }
+        let (port, file) = (free_port(), |name| certificates.path().join(name));
+        let config = format!(
+            "tls-port {port}\ntls-cert-file {:?}\ntls-key-file {:?}\ntls-auth-clients no",
+            file("server.pem"),
+            file("server.key")
+        );
+        let server = Redis::with(&config).await;
+        Self {
+            server,
+            url: format!("rediss://127.0.0.1:{port}"),
+            ca_file: file("ca.pem"),
+            _certificates: certificates,
+        }
+    }
+}
