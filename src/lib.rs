@@ -1,4 +1,59 @@
-//! A tower layer for axum that stops a double click or a retry from running twice.
+//! A tower layer for axum that stops a double click or a retry from running twice, across every
+//! instance that shares a Redis.
+//!
+//! ```
+//! use axum::{Router, body::Body, http::Request, routing::post};
+//! use submit_guard::{Identity, MemoryStore, SubmitGuardLayer};
+//! use tower::ServiceExt;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! // With more than one instance: RedisStore::connect("redis://127.0.0.1").await?
+//! let guard = SubmitGuardLayer::builder(MemoryStore::new())
+//!     .identity(Identity::cookie("session"))
+//!     .build()?;
+//! let create_order = async || tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+//! let app = Router::new().route("/orders", post(create_order)).layer(guard);
+//!
+//! let click = || Request::post("/orders").header("cookie", "session=7").body(Body::empty());
+//! let (first, second) = tokio::join!(app.clone().oneshot(click()?), app.oneshot(click()?));
+//! assert_eq!(first?.status(), 200);
+//! assert_eq!(second?.status(), 409);
+//! # Ok(()) }
+//! ```
+//!
+//! # How it works
+//!
+//! 1. A POST, PUT, PATCH or DELETE takes a lock on its user, method and path before its handler
+//!    runs. A request with no [`Identity`] passes unguarded.
+//! 2. A rival gets a [`Refusal`] meanwhile. If the store is down, requests get 503 and do not run.
+//! 3. The lock is renewed while the handler runs, and outlives a dead process by one TTL.
+//! 4. If the client hangs up, the handler still finishes under the lock.
+//!    [`SubmitGuardLayer::shutdown`] waits for such handlers.
+//! 5. The lock is free again before the response leaves.
+//!
+//! Put the layer inside auth and compression, and outside timeouts.
+//!
+//! # Going further
+//!
+//! | To | Use |
+//! |---|---|
+//! | Show a double-clicked form its confirmation | [`OnDuplicate::Replay`] |
+//! | Make rivals take turns | [`OnDuplicate::Queue`], with [`Builder::lock_by`] |
+//! | Answer an API client's retry | [`Builder::idempotency_key`] |
+//! | Treat some paths differently | [`Route`] |
+//! | Keep the settings in a file | [`Config`] |
+//! | Use Cluster, Sentinel or TLS | [`RedisOptions`] |
+//! | Lock work that is not a handler | [`Locks`] |
+//! | See what the guard does | [`Builder::on_event`], [`Mode::Observe`] |
+//!
+//! Redis can lose a lock in a restart, a failover or an eviction. A handler can see that through
+//! [`LeaseView`], but money still wants a unique constraint in the database.
+//!
+//! # Features
+//!
+//! - `tls`: `rediss://` URLs, through rustls.
+//! - `metrics`: counters and histograms, through the `metrics` crate.
 
 mod config;
 mod lock;
@@ -25,3 +80,18 @@ pub use self::{
     store::{MemoryStore, RedisOptions, RedisStore, Store, StoreError, StoreErrorKind},
     submission::{Forgotten, InvalidReference, Reference, SubmissionState},
 };
+
+/// Compiles and runs the snippets in the README and the manual.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
+    #[doc = include_str!("../docs/operating.md")]
+    struct Operating;
+    #[doc = include_str!("../docs/recipes.md")]
+    struct Recipes;
+    #[doc = include_str!("../docs/refusals.md")]
+    struct Refusals;
+    #[doc = include_str!("../docs/settings.md")]
+    struct Settings;
+}

@@ -1,6 +1,6 @@
 //! The first in line: asks the store for the lock, and waits for a holder elsewhere.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use tokio::{
     runtime::Handle,
@@ -18,10 +18,10 @@ const RECHECK: Duration = Duration::from_millis(200);
 /// How long another process may pass a lock among its own waiters before ours claims the next turn.
 const STARVATION: Duration = Duration::from_millis(4);
 
-pub(super) struct Front {
+pub(super) struct Front<'a> {
     /// Taken when the lock is won, or when clean-up moves to a task.
     turn: Option<Turn>,
-    claim: Claim,
+    claim: &'a mut Claim,
     /// An acquire whose answer has not come yet.
     asking: Option<Pending>,
     has_met_holder: bool,
@@ -32,12 +32,12 @@ pub(super) struct Front {
 enum Asked {
     Ended(Result<Hold, Miss>),
     Blocked(Holder),
-    /// The grant ran out on its way here, and has been undone.
+    /// The grant ran out on its way here, and must be undone.
     TooSlow,
 }
 
-impl Front {
-    pub(super) fn new(turn: Turn, mut claim: Claim) -> Self {
+impl<'a> Front<'a> {
+    pub(super) fn new(turn: Turn, claim: &'a mut Claim) -> Self {
         claim.acquire.waiting = match claim.manner.waits_for {
             WaitsFor::Nobody => Waiting::No,
             WaitsFor::Twin => Waiting::Listening,
@@ -47,13 +47,24 @@ impl Front {
         Self { turn: Some(turn), claim, asking: None, has_met_holder, may_hold_turnstile: false }
     }
 
-    pub(super) async fn take_lock(mut self) -> Result<Hold, Miss> {
-        if self.claim.manner.waits_for == WaitsFor::Nobody
-            && let Asked::Ended(result) = self.ask().await
-        {
-            return result;
+    /// Waiting is boxed apart, which keeps the future of every request small.
+    pub(super) async fn take_lock(&mut self) -> Result<Hold, Miss> {
+        if self.claim.manner.waits_for != WaitsFor::Nobody {
+            return Box::pin(self.keep_asking()).await;
         }
-        Box::pin(self.keep_asking()).await
+        let asked_at = Instant::now();
+        let reply = self.ask().await;
+        match self.judge(reply, asked_at) {
+            Asked::Ended(result) => return result,
+            Asked::Blocked(_) | Asked::TooSlow => {}
+        }
+        Box::pin(async {
+            match self.undo().await {
+                Ok(()) => self.keep_asking().await,
+                Err(error) => self.fail(error),
+            }
+        })
+        .await
     }
 
     fn turn(&self) -> &Turn {
@@ -64,89 +75,98 @@ impl Front {
         let store = Arc::clone(&self.turn().locker.store);
         // Watching starts before asking, so that no release falls between the two.
         let watch = store.wakeups().watch(self.claim.acquire.lock);
-        let (started, mut slow_grants, mut is_woken) = (Instant::now(), 0, false);
+        let started = Instant::now();
+        let (mut asked_at, mut was_slow, mut is_woken) = (started, false, false);
         loop {
-            let holder = match self.ask().await {
+            // Until a holder has been met, a silent store is an outage and not a long wait.
+            let deadline = self.claim.deadline.filter(|_| self.has_met_holder);
+            if deadline.is_some_and(|deadline| asked_at >= deadline) {
+                return Err(Miss::TimedOut);
+            }
+            let reply = within(deadline, self.ask()).await?;
+            match self.judge(reply, asked_at) {
                 Asked::Ended(result) => return result,
-                Asked::Blocked(holder) => holder,
-                Asked::TooSlow if slow_grants == 2 => {
-                    let message =
-                        "the store takes longer to grant a lock than the lock lasts; raise ttl";
-                    return self.fail(StoreError::new(StoreErrorKind::Timeout, message));
+                Asked::Blocked(holder) => {
+                    let was_beaten = mem::replace(&mut is_woken, true);
+                    Box::pin(self.wait_out(holder, &watch, started, was_beaten)).await?;
                 }
-                Asked::TooSlow => {
-                    slow_grants += 1;
-                    continue;
-                }
-            };
-            self.has_met_holder = true;
-            self.turn().wait_for(&holder.note);
-            if self.claim.acquire.share.is_some() {
-                self.follow(holder.token, &watch, started).await?;
-                continue;
+                Asked::TooSlow => match self.undo().await {
+                    Ok(()) if !mem::replace(&mut was_slow, true) => {}
+                    Ok(()) => {
+                        let message =
+                            "the store takes longer to grant a lock than it lasts; raise ttl";
+                        return self.fail(StoreError::new(StoreErrorKind::Timeout, message));
+                    }
+                    Err(error) => return self.fail(error),
+                },
             }
-            if self.claim.acquire.waiting == Waiting::InTurn && is_woken {
-                // Beaten to it once. Racing every release would only slow the winner down.
-                self.within_deadline(sleep_until(started + STARVATION)).await?;
-            } else {
-                self.pause(&watch, started).await?;
-            }
-            is_woken = true;
-            if self.claim.acquire.waiting == Waiting::InTurn && started.elapsed() >= STARVATION {
-                self.claim.acquire.waiting = Waiting::Starving;
-                self.may_hold_turnstile = true;
-            }
+            asked_at = Instant::now();
         }
     }
 
-    async fn ask(&mut self) -> Asked {
-        let asked_at = Instant::now();
-        let deadline = self.claim.deadline.filter(|_| self.has_met_holder);
-        if deadline.is_some_and(|deadline| asked_at >= deadline) {
-            return Asked::Ended(Err(Miss::TimedOut));
-        }
+    fn ask(&mut self) -> &mut Pending {
         let pending = self.turn().locker.store.submit(Op::Acquire(self.claim.acquire.clone()));
-        let pending = self.asking.insert(pending);
-        let reply = match deadline {
-            None => pending.await,
-            Some(deadline) => match Box::pin(timeout_at(deadline, pending)).await {
-                Ok(reply) => reply,
-                Err(_) => return Asked::Ended(Err(Miss::TimedOut)),
-            },
-        };
-        self.asking = None;
+        self.asking.insert(pending)
+    }
 
+    fn judge(&mut self, reply: Result<Reply, StoreError>, asked_at: Instant) -> Asked {
+        self.asking = None;
         let acquire = &self.claim.acquire;
-        match reply {
+        Asked::Ended(match reply {
             Ok(Reply::Granted { fence, record }) if asked_at.elapsed() < acquire.ttl * 2 / 3 => {
                 self.may_hold_turnstile = false;
                 let turn = self.turn.take().expect("the turn is only taken as the front ends");
-                Asked::Ended(Ok(Hold::granted(turn, acquire, asked_at, fence, record)))
-            }
-            Ok(Reply::Busy(holder))
-                if self.claim.manner.waits_for.includes(&acquire.note, &holder.note) =>
-            {
-                Asked::Blocked(holder)
+                Ok(Hold::granted(turn, acquire, asked_at, fence, record))
             }
             Ok(Reply::Busy(holder)) => {
+                if self.claim.manner.waits_for.includes(&acquire.note, &holder.note) {
+                    return Asked::Blocked(holder);
+                }
                 self.turn().share_busy(&holder.note);
-                Asked::Ended(Err(Miss::Busy(holder.note)))
+                Err(Miss::Busy(holder.note))
             }
             // Our own marker is one that a repeated acquire found after its lock had run out.
             Ok(Reply::Found(record)) if acquire.marker() != Some(&record) => {
                 self.turn().share_record(&acquire.note, &record);
-                Asked::Ended(Err(Miss::Found(record)))
+                Err(Miss::Found(record))
             }
-            Ok(_) => match self.turn().locker.store.submit(Op::Release(acquire.undo())).await {
-                Ok(_) => {
-                    // Only a fresh token is safe from a repeat of that release.
-                    self.claim.acquire.token = Token::unique();
-                    Asked::TooSlow
-                }
-                Err(error) => Asked::Ended(self.fail(error)),
-            },
-            Err(error) => Asked::Ended(self.fail(error)),
+            Ok(_) => return Asked::TooSlow,
+            Err(error) => self.fail(error),
+        })
+    }
+
+    async fn undo(&mut self) -> Result<(), StoreError> {
+        let undo = Op::Release(self.claim.acquire.undo());
+        // Only a fresh token is safe from a repeat of that release.
+        self.claim.acquire.token = Token::unique();
+        self.turn().locker.store.submit(undo).await.map(drop)
+    }
+
+    /// Returns when it is worth asking again.
+    async fn wait_out(
+        &mut self,
+        holder: Holder,
+        watch: &Watch<'_>,
+        started: Instant,
+        was_beaten: bool,
+    ) -> Result<(), Miss> {
+        self.has_met_holder = true;
+        self.turn().wait_for(&holder.note);
+        if self.claim.acquire.share.is_some() {
+            return self.follow(holder.token, watch, started).await;
         }
+        let is_patient = self.claim.acquire.waiting == Waiting::InTurn;
+        if is_patient && was_beaten {
+            // Racing every release would only slow the winner down.
+            within(self.claim.deadline, sleep_until(started + STARVATION)).await?;
+        } else {
+            self.pause(watch, started).await?;
+        }
+        if is_patient && started.elapsed() >= STARVATION {
+            self.claim.acquire.waiting = Waiting::Starving;
+            self.may_hold_turnstile = true;
+        }
+        Ok(())
     }
 
     fn fail(&mut self, error: StoreError) -> Result<Hold, Miss> {
@@ -169,7 +189,7 @@ impl Front {
             self.pause(watch, started).await?;
             let peek =
                 turn.locker.store.submit(Op::Peek { lock, record: Key::answer(lock, attempt) });
-            let seen = match self.within_deadline(peek).await? {
+            let seen = match within(self.claim.deadline, peek).await? {
                 Ok(reply) => reply.into_seen(),
                 // The attempt is known to have run, so an outage is no licence to run it again.
                 Err(error) => break Miss::Store(error),
@@ -192,18 +212,20 @@ impl Front {
             true => RECHECK,
             false => (started.elapsed() / 4).clamp(Duration::from_millis(1), RECHECK),
         };
-        self.within_deadline(tokio::time::timeout(interval, watch.released())).await.map(drop)
-    }
-
-    async fn within_deadline<T>(&self, future: impl Future<Output = T>) -> Result<T, Miss> {
-        match self.claim.deadline {
-            Some(deadline) => timeout_at(deadline, future).await.map_err(|_| Miss::TimedOut),
-            None => Ok(future.await),
-        }
+        within(self.claim.deadline, tokio::time::timeout(interval, watch.released()))
+            .await
+            .map(drop)
     }
 }
 
-impl Drop for Front {
+async fn within<T>(deadline: Option<Instant>, future: impl Future<Output = T>) -> Result<T, Miss> {
+    match deadline {
+        Some(deadline) => timeout_at(deadline, future).await.map_err(|_| Miss::TimedOut),
+        None => Ok(future.await),
+    }
+}
+
+impl Drop for Front<'_> {
     fn drop(&mut self) {
         if self.asking.is_none() && !self.may_hold_turnstile {
             return;

@@ -16,9 +16,8 @@ pub(crate) struct Hold {
     /// Until told otherwise it undoes the acquire. Taken when it is submitted.
     release: Option<Release>,
     /// The answer for those in line, given as this is dropped.
-    shared: Option<Bytes>,
-    /// A record that the acquire looked at and passed over.
-    pub(crate) record: Option<Bytes>,
+    shared: Option<Box<Bytes>>,
+    record: Option<Box<Bytes>>,
 }
 
 impl Hold {
@@ -32,7 +31,13 @@ impl Hold {
         let tenure = Arc::new(Tenure::new(acquire, asked_at, fence, turn.ticket));
         turn.hold(acquire.note.clone(), Some(Arc::clone(&tenure)));
         Renewer::expect(&turn.locker, asked_at + acquire.ttl / 3);
-        Self { turn, tenure: Ok(tenure), release: Some(acquire.undo()), shared: None, record }
+        Self {
+            turn,
+            tenure: Ok(tenure),
+            release: Some(acquire.undo()),
+            shared: None,
+            record: record.map(Box::new),
+        }
     }
 
     pub(super) fn local(turn: Turn, acquire: &Acquire, outage: StoreError) -> Self {
@@ -44,6 +49,11 @@ impl Hold {
             shared: None,
             record: None,
         }
+    }
+
+    /// A record that the acquire looked at and passed over.
+    pub(crate) fn record(&self) -> Option<&Bytes> {
+        self.record.as_deref()
     }
 
     /// Why the lock holds in this process alone, if it does.
@@ -98,7 +108,8 @@ impl Hold {
     fn send_release(&mut self) -> Option<(Pending, bool)> {
         let release = self.release.take()?;
         let shares = |settle: &&Settle| settle.share.is_some() && !settle.answer.is_empty();
-        self.shared = release.settle.as_deref().filter(shares).map(|settle| settle.answer.clone());
+        self.shared =
+            release.settle.as_deref().filter(shares).map(|settle| Box::new(settle.answer.clone()));
         let was_lost = self.tenure()?.end();
         Some((self.turn.locker.store.submit(Op::Release(release)), was_lost))
     }
@@ -108,7 +119,7 @@ impl Drop for Hold {
     fn drop(&mut self) {
         self.send_release();
         if let Some(answer) = self.shared.take() {
-            self.turn.share_ending(&Miss::Found(answer));
+            self.turn.share_ending(&Miss::Found(*answer));
         }
     }
 }

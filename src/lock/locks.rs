@@ -168,11 +168,17 @@ impl Locks {
     }
 
     async fn acquire(&self, lock: Name, waits_for: WaitsFor) -> Result<Lease, LockError> {
-        let plain = Acquire::new(lock, Token::unique(), self.ttl);
-        let acquire = Acquire { note: self.owner.clone(), fenced: true, ..plain };
-        let manner = Manner { waits_for, survives_outage: false };
-        let claim = Claim { acquire, manner, deadline: None, max_waiters: usize::MAX };
-        match self.locker.acquire(claim).await {
+        let mut claim = Claim {
+            acquire: Acquire {
+                note: self.owner.clone(),
+                fenced: true,
+                ..Acquire::new(lock, Token::unique(), self.ttl)
+            },
+            manner: Manner { waits_for, survives_outage: false },
+            deadline: None,
+            max_waiters: usize::MAX,
+        };
+        match self.locker.acquire(&mut claim).await {
             Ok(hold) => Lease::new(hold).ok_or(LockError::Contended),
             Err(Miss::Store(error)) => Err(error.into()),
             Err(_) => Err(LockError::Contended),

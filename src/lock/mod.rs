@@ -93,12 +93,15 @@ impl Locker {
     }
 
     /// Takes a lock. Dropping the future at any point leaves nothing behind.
-    pub(crate) async fn acquire(self: &Arc<Self>, claim: Claim) -> Result<Hold, Miss> {
-        let turn = match Lines::enter(self, &claim)? {
-            Entry::First(turn) => turn,
-            Entry::Behind(place) => Box::pin(place.wait(claim.deadline)).await?,
+    pub(crate) async fn acquire(self: &Arc<Self>, claim: &mut Claim) -> Result<Hold, Miss> {
+        let mut front = {
+            let turn = match Lines::enter(self, claim)? {
+                Entry::First(turn) => turn,
+                Entry::Behind(place) => Box::pin(place.wait(claim.deadline)).await?,
+            };
+            Front::new(turn, claim)
         };
-        Front::new(turn, claim).take_lock().await
+        front.take_lock().await
     }
 
     /// Waits until no lock is held or sought, and every release has reached the store.

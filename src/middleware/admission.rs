@@ -7,6 +7,7 @@ use axum::{
     body::{Body, Bytes, HttpBody},
     http::{Request, Response, request::Parts},
 };
+use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 use tower::Service;
 
@@ -50,8 +51,7 @@ impl Admission {
         Self { reporter: Reporter::new(guard, rule, &parts), parts, body }
     }
 
-    // An `async fn` would keep its arguments twice over, and this future is moved to the heap.
-    #[expect(clippy::manual_async_fn)]
+    #[expect(clippy::manual_async_fn, reason = "an `async fn` would hold its arguments twice")]
     pub(super) fn decide<S, B>(
         mut self,
         mut inner: S,
@@ -70,19 +70,20 @@ impl Admission {
                     None => None,
                 },
             };
-            if let Err(error) = poll_fn(|cx| inner.poll_ready(cx)).await {
-                if let Some(attempt) = attempt {
-                    let _ = Box::pin(attempt.abandon()).await;
+            let failure = match poll_fn(|cx| inner.poll_ready(cx)).await {
+                Ok(()) => {
+                    let request = Request::from_parts(self.parts, self.body);
+                    return match attempt {
+                        Some(attempt) => {
+                            Decision::Run(Running::start(self.reporter, attempt, inner, request))
+                        }
+                        None => Decision::Pass(inner.call(request)),
+                    };
                 }
-                return Decision::Answer(Err(error));
-            }
-            let request = Request::from_parts(self.parts, self.body);
-            match attempt {
-                Some(attempt) => {
-                    Decision::Run(Running::start(self.reporter, attempt, inner, request))
-                }
-                None => Decision::Pass(inner.call(request)),
-            }
+                Err(error) => error,
+            };
+            Box::pin(OptionFuture::from(attempt.map(Attempt::abandon))).await;
+            Decision::Answer(Err(failure))
         }
     }
 
@@ -108,7 +109,7 @@ impl Admission {
 
         let policy = self.reporter.policy();
         let started = policy.may_wait().then(Instant::now);
-        let admitted = submission::admit(&self.reporter.guard.locker, policy, submission).await;
+        let admitted = submission::admit(&self.reporter.guard.locker, policy, &submission).await;
         self.reporter.waited = started.map(|started| started.elapsed());
         admitted.map_err(|denial| self.explain_denial(denial))
     }

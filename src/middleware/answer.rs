@@ -1,49 +1,14 @@
 //! Responses to and from the bytes in a record: a status, counted headers, then the body.
 
-use std::mem;
-
 use axum::{
     body::{Body, Bytes},
     http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header},
 };
 use bytes::Buf;
 
-use super::{
-    Retryable,
-    body::{Charge, Limits, read_whole},
-    guard::Guard,
-};
-use crate::submission::{Answer, Outcome};
-
 const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 /// An answer with more bytes of headers than this is not kept.
 const MAX_HEAD: usize = 64 * 1024;
-
-pub(super) fn outcome(response: &Response<Body>) -> Outcome {
-    match response.status().as_u16() {
-        _ if response.extensions().get::<Retryable>().is_some() => Outcome::Retryable,
-        200..=399 => Outcome::Success,
-        // 408 and 503 are left out: a timeout can cut work short halfway.
-        401 | 403 | 404 | 405 | 413 | 425 | 429 => Outcome::NotProcessed,
-        _ => Outcome::Failure,
-    }
-}
-
-/// Copies a response for replay, if it can be had whole and at once. The response stays intact.
-pub(super) async fn capture(
-    response: &mut Response<Body>,
-    guard: &Guard,
-    rule: usize,
-    keeps_cookies: bool,
-) -> Option<Answer<Charge>> {
-    let limits = Limits::for_response(&guard.rules.get(rule).policy);
-    let head = encode_head(response.status(), response.headers(), keeps_cookies)?;
-    let (body, read) = read_whole(mem::take(response.body_mut()), &guard.budget, limits).await;
-    *response.body_mut() = body;
-    let body = read.ok().filter(|whole| !whole.has_trailers)?.bytes;
-    let charge = guard.budget.charge(body.len(), limits.max_buffered)?;
-    Some(Answer { head, body, charge })
-}
 
 fn is_replayable(name: &HeaderName, headers: &HeaderMap) -> bool {
     let is_named_by = |connection: &HeaderValue| {

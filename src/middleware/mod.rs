@@ -4,6 +4,7 @@ mod admission;
 mod answer;
 mod body;
 mod builder;
+mod capture;
 mod event;
 mod extract;
 mod future;

@@ -17,7 +17,12 @@ use tokio::runtime::Handle;
 use tower::Service;
 use tracing::{Instrument, Span};
 
-use super::{EventKind, answer, event::Reporter};
+use super::{
+    EventKind,
+    capture::{capture, outcome_of},
+    event::Reporter,
+    guard::Guard,
+};
 use crate::{
     lock::{LeaseView, Released},
     settings::OnDisconnect,
@@ -43,6 +48,27 @@ impl<E> Ending<E> {
     }
 }
 
+/// Keeps what is to be kept of the handler's result, and releases the lock. `keeper` is the guard
+/// and rule, for an attempt whose answer may be replayed.
+#[expect(clippy::manual_async_fn, reason = "an `async fn` would hold its arguments twice")]
+fn conclude<E>(
+    mut handled: Result<Result<Response<Body>, E>, Panic>,
+    attempt: Attempt,
+    keeper: Option<(Arc<Guard>, usize)>,
+) -> impl Future<Output = Ending<E>> {
+    async move {
+        let (mut outcome, mut answer) = (Outcome::Unknown, None);
+        if let Ok(Ok(response)) = &mut handled {
+            outcome = outcome_of(response);
+            if let Some((guard, rule)) = keeper.as_ref().filter(|_| attempt.wants_answer(outcome)) {
+                answer = Box::pin(capture(response, guard, *rule, !attempt.is_keyed())).await;
+            }
+        }
+        let released = attempt.finish(outcome, answer).await;
+        Ending { handled, released }
+    }
+}
+
 /// Polls the handler in place, and moves it to a task if it is dropped first.
 pub(super) struct Running<E: 'static> {
     /// `None` once it has ended, and while it is being polled, in case that panics.
@@ -65,37 +91,21 @@ impl<E> Running<E> {
     {
         reporter.report(attempt.outage().map_or(EventKind::Admitted, EventKind::PassedOutage));
         attempt.start(request.extensions_mut().get_or_insert_default::<LeaseView>());
-        let handler = catch_unwind(AssertUnwindSafe(|| inner.call(request)));
         let keeper =
             attempt.may_want_answer().then(|| (Arc::clone(&reporter.guard), reporter.rule));
-        let work = async move {
-            // A panic is held back only until the lock is free.
-            let handled = match handler {
-                Ok(handler) => AssertUnwindSafe(handler).catch_unwind().await,
-                Err(panic) => Err(panic),
-            };
-            let mut handled = handled.map(|result| result.map(|response| response.map(Body::new)));
-            let (outcome, answer) = match (&mut handled, keeper) {
-                (Ok(Ok(response)), keeper) => {
-                    let outcome = answer::outcome(response);
-                    match keeper.filter(|_| attempt.wants_answer(outcome)) {
-                        Some((guard, rule)) => {
-                            let keeps_cookies = !attempt.is_keyed();
-                            (
-                                outcome,
-                                Box::pin(answer::capture(response, &guard, rule, keeps_cookies))
-                                    .await,
-                            )
-                        }
-                        None => (outcome, None),
-                    }
-                }
-                _ => (Outcome::Unknown, None),
-            };
-            let released = attempt.finish(outcome, answer).await;
-            Ending { handled, released }
+        let conclude = |handled: Result<Result<Response<B>, E>, Panic>| {
+            conclude(
+                handled.map(|result| result.map(|response| response.map(Body::new))),
+                attempt,
+                keeper,
+            )
         };
-        Self { work: Some(Box::pin(work)), reporter, span: Span::current() }
+        // A panic is held back only until the lock is free.
+        let work: BoxFuture<'_, _> = match catch_unwind(AssertUnwindSafe(|| inner.call(request))) {
+            Ok(handler) => Box::pin(AssertUnwindSafe(handler).catch_unwind().then(conclude)),
+            Err(panic) => Box::pin(conclude(Err(panic))),
+        };
+        Self { work: Some(work), reporter, span: Span::current() }
     }
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response<Body>, E>> {

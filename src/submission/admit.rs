@@ -37,37 +37,37 @@ pub(crate) enum Reason {
 pub(crate) async fn admit(
     locker: &Arc<Locker>,
     policy: &Policy,
-    submission: Submission,
+    submission: &Submission,
 ) -> Result<Attempt, Denial> {
     let deadline = policy.may_wait().then(|| Instant::now() + policy.max_wait);
     let admission = Admission { locker, policy, submission, deadline };
-    let (claim, fingerprint) = match submission.kind {
-        Kind::Plain => (admission.claim(submission.lock, WaitsFor::Anyone, None), None),
-        Kind::Keyed { fingerprint } => (admission.keyed(&fingerprint), Some(fingerprint)),
+    let mut claim = match &submission.kind {
+        Kind::Plain => admission.claim(submission.lock, WaitsFor::Anyone, None),
+        Kind::Keyed { fingerprint } => admission.keyed(fingerprint),
         Kind::Compared { record, fingerprint } if policy.on_duplicate == OnDuplicate::Replay => {
-            return Box::pin(admission.replayed(record, fingerprint)).await;
+            return Box::pin(admission.replayed(*record, fingerprint)).await;
         }
-        Kind::Compared { record, fingerprint } => {
-            (admission.compared(record, &fingerprint), Some(fingerprint))
-        }
+        Kind::Compared { record, fingerprint } => admission.compared(*record, fingerprint),
     };
-    let mut hold = locker.acquire(claim).await.map_err(|miss| admission.deny(miss, fingerprint))?;
-    if let Some(unreadable) = unreadable_record(&mut hold) {
-        let _ = Box::pin(hold.release()).await;
-        return Err(admission.deny(unreadable, fingerprint));
-    }
-    Ok(Attempt::new(policy, submission, hold, None))
+    let undone = match locker.acquire(&mut claim).await {
+        Ok(hold) => match unreadable_record(&hold) {
+            None => return Ok(Attempt::new(policy, submission, hold, None)),
+            Some(unreadable) => Box::pin(admission.undo_and_deny(hold, unreadable)),
+        },
+        Err(miss) => return Err(admission.deny(miss)),
+    };
+    Err(undone.await)
 }
 
 /// A record that seemed to be another submission's may be this one's, if it cannot be read.
-fn unreadable_record(hold: &mut Hold) -> Option<Miss> {
-    hold.record.take().filter(|bytes| record::decode(bytes).is_none()).map(Miss::Found)
+fn unreadable_record(hold: &Hold) -> Option<Miss> {
+    hold.record().filter(|bytes| record::decode(bytes).is_none()).cloned().map(Miss::Found)
 }
 
 struct Admission<'a> {
     locker: &'a Arc<Locker>,
     policy: &'a Policy,
-    submission: Submission,
+    submission: &'a Submission,
     deadline: Option<Instant>,
 }
 
@@ -117,32 +117,38 @@ impl Admission<'_> {
 
     /// Takes two locks. Identical submissions meet at the first, where all but one wait for an
     /// answer. That one then queues with different submissions for the second.
-    async fn replayed(&self, record: Name, fingerprint: Digest) -> Result<Attempt, Denial> {
-        let deny = |miss| self.deny(miss, Some(fingerprint));
+    async fn replayed(&self, record: Name, fingerprint: &Digest) -> Result<Attempt, Denial> {
         let lock = self.submission.lock;
         let twins = lock.beside(Hasher::new("twins").part(lock.id).part(fingerprint).digest());
-        let mut claim = self.claim(twins, WaitsFor::Twin, Some(&fingerprint));
+        let mut claim = self.claim(twins, WaitsFor::Twin, Some(fingerprint));
         // While another submission runs, the latest success is about to change.
-        claim.acquire.probe = self.remembered(record, &fingerprint, Some(lock));
+        claim.acquire.probe = self.remembered(record, fingerprint, Some(lock));
         claim.acquire.share = Some(self.policy.max_wait + Duration::from_secs(1));
-        let mut first = self.locker.acquire(claim).await.map_err(deny)?;
-        first.record = None;
+        let first = self.locker.acquire(&mut claim).await.map_err(|miss| self.deny(miss))?;
 
-        let miss = match self.locker.acquire(self.compared(record, &fingerprint)).await {
-            Ok(mut second) => match unreadable_record(&mut second) {
+        let miss = match self.locker.acquire(&mut self.compared(record, fingerprint)).await {
+            Ok(second) => match unreadable_record(&second) {
                 None => return Ok(Attempt::new(self.policy, self.submission, first, Some(second))),
                 Some(miss) => miss,
             },
             // The release is queued as `first` drops. Waiting for it would double the timeout.
-            Err(miss @ Miss::Store(_)) => return Err(deny(miss)),
+            Err(miss @ Miss::Store(_)) => return Err(self.deny(miss)),
             Err(miss) => miss,
         };
-        let _ = first.release().await;
-        Err(deny(miss))
+        Err(self.undo_and_deny(first, miss).await)
     }
 
-    fn deny(&self, miss: Miss, fingerprint: Option<Digest>) -> Denial {
-        let Submission { lock, kind } = self.submission;
+    async fn undo_and_deny(&self, hold: Hold, miss: Miss) -> Denial {
+        let _ = hold.release().await;
+        self.deny(miss)
+    }
+
+    fn deny(&self, miss: Miss) -> Denial {
+        let Submission { lock, kind } = *self.submission;
+        let fingerprint = match kind {
+            Kind::Plain => None,
+            Kind::Compared { fingerprint, .. } | Kind::Keyed { fingerprint } => Some(fingerprint),
+        };
         let is_keyed = matches!(kind, Kind::Keyed { .. });
         let name = match (&miss, kind) {
             (Miss::Found(_), Kind::Compared { record, .. }) => record,

@@ -73,7 +73,7 @@ impl Recording {
 impl Attempt {
     pub(super) fn new(
         policy: &Policy,
-        submission: Submission,
+        submission: &Submission,
         hold: Hold,
         rivals: Option<Hold>,
     ) -> Self {

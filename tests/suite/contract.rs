@@ -186,7 +186,7 @@ async fn single_server() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn acl_user_on_another_database_with_resp3() {
-    let commands = "+evalsha +script|load +mget +set +psetex +setrange +getrange +exists +del +pexpire +pttl +rename \
+    let commands = "+evalsha +script|load +get +mget +set +psetex +setrange +getrange +exists +del +pexpire +pttl +rename \
                     +renamenx +copy +time +publish +subscribe +ping +info +wait +select";
     let redis =
         Redis::with(&format!("user app on >p@ss:/ ~shop:* resetchannels &shop:* {commands}")).await;

@@ -59,6 +59,23 @@ async fn a_forced_sentinel_failover_is_followed_while_the_old_primary_takes_writ
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_process_that_starts_during_a_promotion_does_not_trust_the_old_primary() {
+    let sentinels = Sentinels::start().await;
+    for sentinel in &sentinels.sentinels {
+        let knows_link = async || {
+            format!("{:?}", sentinel.get::<redis::Value>("SENTINEL REPLICAS main").await)
+                .contains("\"ok\"")
+        };
+        eventually("the replica is known to be in sync", knows_link).await;
+    }
+    // What a failover looks like until its leader next asks the replica for its role.
+    sentinels.servers[1].run("REPLICAOF NO ONE").await;
+    eventually("the replica has left", async || !sentinels.servers[0].has_replica().await).await;
+    let error = sentinels.options().connect().await.unwrap_err();
+    assert_eq!(error.kind(), StoreErrorKind::Unconfirmed);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn sentinel_replaces_a_killed_primary_with_one_sentinel_down() {
     let mut sentinels = Sentinels::start().await;
     sentinels.sentinels[0].stop();

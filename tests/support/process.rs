@@ -21,12 +21,14 @@ impl Process {
 
     /// Runs this test program again, as the ignored test `entry` with `arguments`.
     pub fn of_test(entry: &str, arguments: &[&str]) -> Self {
-        Self::spawn(
-            Command::new(std::env::current_exe().unwrap())
-                .args([entry, "--exact", "--ignored", "--nocapture"])
-                .env("CHILD_ARGUMENTS", arguments.join("\n"))
-                .stdout(Stdio::piped()),
-        )
+        Self::spawn(&mut Self::test_command(entry, arguments))
+    }
+
+    pub fn test_command(entry: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([entry, "--exact", "--ignored", "--nocapture"]).stdout(Stdio::piped());
+        command.env("CHILD_ARGUMENTS", arguments.join("\n"));
+        command
     }
 
     /// The next thing that the child passed to [`tell_parent`].

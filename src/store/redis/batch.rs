@@ -104,8 +104,8 @@ impl Batch {
                     }
                     (verdict, ..) => verdict,
                 };
-                if matches!(verdict, Verdict::Trouble(..)) {
-                    job.history_mut().may_have_run |= is_grant || replies.hides_effects();
+                if let Verdict::Trouble(trouble, _) = &verdict {
+                    job.history_mut().may_have_run |= is_grant || replies.hides_effects(trouble);
                 }
                 settle(job, verdict);
             }

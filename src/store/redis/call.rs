@@ -174,15 +174,15 @@ fn script(shape: Shape, jobs: &[Job], keys: &Keys, connection: Token, is_fenced:
     let mut command = sized_command("EVALSHA", jobs.len() * (width + 2));
     command.arg(SCRIPTS[shape.script as usize].get_hash());
     command.arg(usize::from(is_acquire) + usize::from(is_fenced) + width * jobs.len());
-    if is_acquire {
-        command.arg(keys.void(shape.tag, connection));
-    }
     if is_fenced {
         command.arg(keys.fence(shape.tag));
     }
     for column in (0..columns.len()).filter(|column| columns[*column]) {
         for key in jobs.iter().filter_map(|job| key_columns(&job.op)[column]) {
             command.arg(keys.of(key));
+        }
+        if is_acquire && column == 0 {
+            command.arg(keys.void(shape.tag, connection));
         }
     }
 

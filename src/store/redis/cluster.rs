@@ -19,7 +19,7 @@ use redis::{ConnectionInfo, FromRedisValue, Value};
 use super::{
     Context,
     address::Place,
-    connector::{Failure, Locator, Seeds, open, within},
+    connector::{Failure, Locator, Primary, Seeds, open, within},
     job::Job,
     node::{Node, Server},
 };
@@ -87,14 +87,14 @@ impl Cluster {
     ) {
         self.refresh_soon();
         let origin = match &origin.locator {
-            Locator::Fixed(info) => info,
+            Locator::Fixed(primary) => &primary.info,
             _ => &self.seeds[0],
         };
         let target =
             to.rsplit_once(':').and_then(|(host, port)| place(host, port.parse().ok()?, origin));
         let Some(target) = target else { return self.push(job) };
         let mut routes = self.routes.write();
-        let node = self.node(&mut routes.nodes, &target);
+        let node = self.node(&mut routes.nodes, &target, false);
         if is_final {
             routes.owners[usize::from(job.op.lock().tag)] = Some(Arc::clone(&node));
         }
@@ -158,10 +158,12 @@ impl Cluster {
         for (tag, owner) in (0..).zip(&mut routes.owners) {
             let slot = crc16::State::<crc16::XMODEM>::calculate(&Name::tag_hex(tag)) % 16_384;
             let range = ranges.get(ranges.partition_point(|range| *range.slots.end() < slot));
-            let primary = range
+            let members = range
                 .filter(|range| range.slots.contains(&slot))
-                .and_then(|range| range.members.first());
-            *owner = primary.map(|primary| self.node(&mut routes.nodes, primary));
+                .and_then(|range| range.members.split_first());
+            *owner = members.map(|(primary, replicas)| {
+                self.node(&mut routes.nodes, primary, !replicas.is_empty())
+            });
         }
         // A node that owns nothing retires, and its drivers pass their jobs on.
         routes.nodes.retain(|_, node| Arc::strong_count(node) > 1);
@@ -170,9 +172,17 @@ impl Cluster {
         routes.members = members.into_iter().cloned().collect();
     }
 
-    fn node(self: &Arc<Self>, nodes: &mut HashMap<Place, Arc<Node>>, place: &Place) -> Arc<Node> {
+    fn node(
+        self: &Arc<Self>,
+        nodes: &mut HashMap<Place, Arc<Node>>,
+        place: &Place,
+        has_replica: bool,
+    ) -> Arc<Node> {
         Arc::clone(nodes.entry(place.clone()).or_insert_with(|| {
-            let locator = Locator::Fixed(Box::new(place.reach_like(&self.seeds[0])));
+            let locator = Locator::Fixed(Box::new(Primary {
+                info: place.reach_like(&self.seeds[0]),
+                has_replica,
+            }));
             Arc::new(Node::new(&self.context, locator, Some(Arc::downgrade(self))))
         }))
     }

@@ -23,11 +23,24 @@ use crate::{
 
 /// Says where a node's primary is.
 pub(super) enum Locator {
-    Fixed(Box<ConnectionInfo>),
+    Fixed(Box<Primary>),
     Pool(Pool),
     Sentinel(Arc<Sentinels>),
     /// Any node of a Cluster, until its slots are known.
     Seeds(Seeds),
+}
+
+#[derive(Clone)]
+pub(super) struct Primary {
+    pub(super) info: ConnectionInfo,
+    /// Whether Sentinel or the Cluster lists a live replica for it.
+    pub(super) has_replica: bool,
+}
+
+impl From<ConnectionInfo> for Primary {
+    fn from(info: ConnectionInfo) -> Self {
+        Self { info, has_replica: false }
+    }
 }
 
 pub(super) struct Seeds {
@@ -52,7 +65,7 @@ impl Locator {
         };
         let log_in = |info| address::with_login(info, settings);
         Ok(match &endpoint {
-            Endpoint::Url(url) => Self::Fixed(Box::new(log_in(parse(url)?))),
+            Endpoint::Url(url) => Self::Fixed(Box::new(log_in(parse(url)?).into())),
             Endpoint::Cluster(urls) => {
                 let nodes: Vec<_> = parse_all(urls)?.into_iter().map(log_in).collect();
                 if nodes.iter().any(|node| node.redis_settings().db() != 0) {
@@ -85,13 +98,13 @@ impl Locator {
     }
 
     /// `None` for the app's own pool, which does not tell.
-    pub(super) async fn locate(&self) -> Result<Option<ConnectionInfo>, StoreError> {
+    pub(super) async fn locate(&self) -> Result<Option<Primary>, StoreError> {
         Ok(Some(match self {
-            Self::Fixed(info) => (**info).clone(),
+            Self::Fixed(primary) => (**primary).clone(),
             Self::Pool(_) => return Ok(None),
             Self::Sentinel(sentinels) => sentinels.primary().await?,
             Self::Seeds(Seeds { nodes, next }) => {
-                nodes[next.fetch_add(1, Ordering::Relaxed) % nodes.len()].clone()
+                nodes[next.fetch_add(1, Ordering::Relaxed) % nodes.len()].clone().into()
             }
         }))
     }
@@ -107,6 +120,7 @@ pub(super) struct Link {
     pub(super) connection: MultiplexedConnection,
     pub(super) id: Token,
     pub(super) address: Option<ConnectionAddr>,
+    pub(super) has_replica: bool,
 }
 
 pub(super) struct Connector {
@@ -120,7 +134,9 @@ impl Connector {
     }
 
     pub(super) async fn link(&self, locator: &Locator) -> Result<Link, StoreError> {
-        let info = locator.locate().await?;
+        let primary = locator.locate().await?;
+        let has_replica = primary.as_ref().is_some_and(|primary| primary.has_replica);
+        let info = primary.map(|primary| primary.info);
         let address = info.as_ref().map(|info| info.addr().clone());
         let place = address.as_ref().map_or("the pool's address".into(), ToString::to_string);
         let connection = within(self.timeout, place, async {
@@ -136,7 +152,7 @@ impl Connector {
             }
             Ok(connection)
         });
-        Ok(Link { connection: connection.await?, id: Token::unique(), address })
+        Ok(Link { connection: connection.await?, id: Token::unique(), address, has_replica })
     }
 
     fn report_eviction(&self, info: &InfoDict) {

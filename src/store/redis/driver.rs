@@ -48,6 +48,8 @@ fn backoff(failures: u32) -> Duration {
 pub(super) struct Driver {
     server: Arc<Server>,
     timeout: Duration,
+    /// A little under the timeout, so that callers hear within it.
+    patience: Duration,
     is_for_renewals: bool,
 
     link: Option<Link>,
@@ -73,6 +75,7 @@ impl Driver {
     pub(super) fn new(server: Arc<Server>, load: Arc<AtomicUsize>, is_for_renewals: bool) -> Self {
         Self {
             timeout: server.context.settings.timeout,
+            patience: server.context.settings.timeout * 49 / 50,
             server,
             is_for_renewals,
             link: None,
@@ -115,7 +118,7 @@ impl Driver {
                 }
                 job = inbox.recv(), if last_call.is_none() => match job {
                     Some(job) => {
-                        self.accept(job);
+                        self.accept(job, Instant::now());
                         // Under load, let the other runnable tasks add their jobs to this batch.
                         if !self.sent.is_empty() {
                             tokio::task::yield_now().await;
@@ -124,20 +127,22 @@ impl Driver {
                     None => self.wake_by(*last_call.insert(Instant::now() + self.timeout * 2)),
                 },
             }
+            let mut now = None;
             while let Ok(job) = inbox.try_recv() {
-                self.accept(job);
+                self.accept(job, *now.get_or_insert_with(Instant::now));
             }
         }
     }
 
-    fn accept(&mut self, job: Job) {
+    fn accept(&mut self, mut job: Job, now: Instant) {
+        job.deadline.get_or_insert(now + self.patience);
         self.counted += 1;
         self.enqueue(job);
     }
 
     fn enqueue(&mut self, job: Job) {
-        if job.is_awaited() {
-            self.wake_by(job.deadline - self.timeout / 100);
+        if let Some(deadline) = job.deadline.filter(|_| job.is_awaited()) {
+            self.wake_by(deadline);
         }
         self.ready.push_back(job);
     }
@@ -161,7 +166,6 @@ impl Driver {
             .is_some_and(|link| self.server.locator.has_left(link.address.as_ref()))
         {
             self.hang_up();
-            self.server.replicas.forget();
             self.failures = 0;
         }
         while !self.ready.is_empty() {
@@ -218,6 +222,7 @@ impl Driver {
         self.connecting = None;
         match link {
             Ok(link) => {
+                self.server.replicas.follow(&link);
                 self.link = Some(link);
                 self.must_load_scripts = true;
                 self.next_role_check = Instant::now();
@@ -336,7 +341,7 @@ impl Driver {
         }
 
         // Jobs that are nearly due go too, so that a stalled queue is swept only now and then.
-        let (horizon, lead) = (now + self.timeout / 50, self.timeout / 100);
+        let horizon = now + self.timeout / 100;
         let timeout = humantime::format_duration(self.timeout);
         let silence = StoreError::new(
             StoreErrorKind::Timeout,
@@ -344,11 +349,12 @@ impl Driver {
         );
         let mut next = self.sent.front().map(|batch| batch.sent_at + self.timeout);
         let mut expire = |job: &mut Job| {
-            if job.deadline <= horizon {
+            let Some(deadline) = job.deadline.filter(|_| job.is_awaited()) else { return };
+            if deadline <= horizon {
                 let cause = job.history().and_then(|past| past.last_error.as_ref());
                 job.answer(Err(cause.unwrap_or(&silence).clone()));
-            } else if job.is_awaited() {
-                next = Some(next.map_or(job.deadline - lead, |next| next.min(job.deadline - lead)));
+            } else {
+                next = Some(next.map_or(deadline, |next| next.min(deadline)));
             }
         };
         self.sent.iter_mut().flat_map(|batch| &mut batch.jobs).for_each(&mut expire);

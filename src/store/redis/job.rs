@@ -1,7 +1,5 @@
 //! One operation on its way to Redis and back.
 
-use std::time::Duration;
-
 use tokio::{sync::oneshot, time::Instant};
 
 use crate::store::{Op, Pending, Reply, StoreError, Token, pending::Outcome};
@@ -10,7 +8,8 @@ pub(super) struct Job {
     pub(super) op: Op,
     /// `None` once the caller has had its answer.
     caller: Option<oneshot::Sender<Outcome>>,
-    pub(super) deadline: Instant,
+    /// Set by the first driver that takes the job, which reads the clock once for many.
+    pub(super) deadline: Option<Instant>,
     history: Option<Box<History>>,
 }
 
@@ -27,10 +26,9 @@ pub(super) struct History {
 }
 
 impl Job {
-    pub(super) fn new(op: Op, timeout: Duration) -> (Self, Pending) {
+    pub(super) fn new(op: Op) -> (Self, Pending) {
         let (caller, result) = oneshot::channel();
-        let job =
-            Self { op, caller: Some(caller), deadline: Instant::now() + timeout, history: None };
+        let job = Self { op, caller: Some(caller), deadline: None, history: None };
         (job, Pending::Sent(result))
     }
 

@@ -125,7 +125,7 @@ impl Redis {
 
 impl Backend for Redis {
     fn submit(&self, op: Op) -> Pending {
-        let (job, pending) = Job::new(op, self.timeout());
+        let (job, pending) = Job::new(op);
         match &self.topology {
             Topology::Single(node) => node.push(job),
             Topology::Cluster(cluster) => cluster.push(job),

@@ -9,8 +9,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use redis::ConnectionAddr;
 use tokio::time::Instant;
 
+use super::connector::Link;
 use crate::settings::ReplicaAck;
 
 /// A primary also loses its replica when that is promoted in its place. So it grants nothing
@@ -25,6 +27,7 @@ pub(super) enum Role {
 
 pub(super) struct Replicas {
     setting: ReplicaAck,
+    address: Mutex<Option<ConnectionAddr>>,
     are_expected: AtomicBool,
     missing_since: Mutex<Option<Instant>>,
     cannot_tell: Once,
@@ -32,8 +35,8 @@ pub(super) struct Replicas {
 
 impl Replicas {
     pub(super) fn new(setting: ReplicaAck) -> Self {
-        let (are_expected, missing_since) = Default::default();
-        Self { setting, are_expected, missing_since, cannot_tell: Once::new() }
+        let (address, are_expected, missing_since) = Default::default();
+        Self { setting, address, are_expected, missing_since, cannot_tell: Once::new() }
     }
 
     pub(super) fn is_automatic(&self) -> bool {
@@ -44,9 +47,17 @@ impl Replicas {
         self.setting == ReplicaAck::Always || self.are_expected.load(Ordering::Relaxed)
     }
 
-    /// Starts afresh, for a primary that has just been promoted.
-    pub(super) fn forget(&self) {
-        self.are_expected.store(false, Ordering::Relaxed);
+    /// Starts afresh if `link` leads to another server than the last did.
+    ///
+    /// The first guess is Sentinel's or the Cluster's. A primary whose replica was promoted a
+    /// moment ago says that it has none, and a process that has just started would believe it.
+    pub(super) fn follow(&self, link: &Link) {
+        let mut address = self.address.lock();
+        if *address != link.address {
+            address.clone_from(&link.address);
+            *self.missing_since.lock() = None;
+            self.are_expected.store(link.has_replica && self.is_automatic(), Ordering::Relaxed);
+        }
     }
 
     /// Takes in the text of `INFO replication`, or `None` if the server refused it.
@@ -72,7 +83,7 @@ impl Replicas {
             && missing_since.get_or_insert_with(Instant::now).elapsed() >= GRACE
         {
             tracing::warn!(target: "submit_guard", "the primary has no replica left to confirm locks");
-            self.forget();
+            self.are_expected.store(false, Ordering::Relaxed);
         }
         Role::Primary
     }

@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{
     address::Place,
-    connector::{Failure, open, subscribe, within},
+    connector::{Failure, Primary, open, subscribe, within},
 };
 use crate::store::{StoreError, StoreErrorKind};
 
@@ -24,6 +24,8 @@ const ANNOUNCEMENTS: [&str; 2] = ["+promoted-slave", "+switch-master"];
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A view that nobody has repeated for this long yields to a lower epoch, as after a reset.
 const VIEW_LIFETIME: Duration = Duration::from_secs(30);
+
+type Fields = HashMap<String, String>;
 
 pub(super) struct Sentinels {
     master: String,
@@ -38,6 +40,7 @@ pub(super) struct Sentinels {
 struct View {
     epoch: u64,
     primary: Place,
+    has_replica: bool,
     heard_at: Instant,
 }
 
@@ -53,7 +56,7 @@ impl Sentinels {
         Arc::new(Self { master, nodes, template, timeout, started: Once::new(), view })
     }
 
-    pub(super) async fn primary(self: &Arc<Self>) -> Result<ConnectionInfo, StoreError> {
+    pub(super) async fn primary(self: &Arc<Self>) -> Result<Primary, StoreError> {
         self.started.call_once(|| {
             for node in &self.nodes {
                 tokio::spawn(follow(Arc::downgrade(self), node.clone()));
@@ -61,7 +64,8 @@ impl Sentinels {
         });
         let _ = timeout(self.timeout / 2, self.view.subscribe().wait_for(Result::is_ok)).await;
         let view = self.view.borrow();
-        Ok(view.as_ref().map_err(Clone::clone)?.primary.reach_like(&self.template))
+        let View { primary, has_replica, .. } = view.as_ref().map_err(Clone::clone)?;
+        Ok(Primary { info: primary.reach_like(&self.template), has_replica: *has_replica })
     }
 
     pub(super) fn is_primary(&self, address: &ConnectionAddr) -> bool {
@@ -82,15 +86,23 @@ impl Sentinels {
 
     async fn ask(&self, connection: &mut MultiplexedConnection) -> Result<View, Failure> {
         // In this order, the address is never older than the epoch.
-        let (details, (host, port)): (HashMap<String, String>, _) = redis::pipe()
+        let (details, replicas, (host, port)): (Fields, Vec<Fields>, _) = redis::pipe()
             .cmd("SENTINEL")
             .arg(&["MASTER", &self.master])
+            .cmd("SENTINEL")
+            .arg(&["REPLICAS", &self.master])
             .cmd("SENTINEL")
             .arg(&["GET-MASTER-ADDR-BY-NAME", &self.master])
             .query_async(connection)
             .await?;
         let epoch = details.get("config-epoch").ok_or("no config-epoch")?.parse()?;
-        Ok(View { epoch, primary: Place { host, port }, heard_at: Instant::now() })
+        let is_live = |replica: &Fields| {
+            let field = |name| replica.get(name).map_or("", String::as_str);
+            let is_promoted = field("ip") == host && field("port").parse() == Ok(port);
+            field("master-link-status") == "ok" && !field("flags").contains("down") && !is_promoted
+        };
+        let has_replica = replicas.iter().any(is_live);
+        Ok(View { epoch, primary: Place { host, port }, has_replica, heard_at: Instant::now() })
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Redis,
-    connector::{subscribe, within},
+    connector::{Primary, subscribe, within},
 };
 use crate::store::StoreError;
 
@@ -65,7 +65,9 @@ async fn relay(store: &Weak<Redis>) -> Result<Relayed, StoreError> {
     let Some(server) = store.upgrade().map(|store| store.any_server()) else {
         return Ok(Relayed::Impossible);
     };
-    let Some(info) = server.locator.locate().await? else { return Ok(Relayed::Impossible) };
+    let Some(Primary { info, .. }) = server.locator.locate().await? else {
+        return Ok(Relayed::Impossible);
+    };
     let (context, address) = (&server.context, info.addr().clone());
     let deadline = context.settings.connect_timeout;
     let subscription =

@@ -105,9 +105,10 @@ impl Replies {
         Self { error, script_ran, letters, details, records, fence }
     }
 
-    /// Whether the script ran, but an error in another command hides what it did.
-    pub(super) fn hides_effects(&self) -> bool {
-        self.script_ran && self.error.is_some()
+    /// Whether an error hides what the script did: one in another command, or one that may have
+    /// stopped the script halfway.
+    pub(super) fn hides_effects(&self, trouble: &Trouble) -> bool {
+        self.error.is_some() && (self.script_ran || *trouble == Trouble::Permanent)
     }
 
     /// The verdict on the call's next job.

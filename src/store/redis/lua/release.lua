@@ -8,13 +8,23 @@
 --
 -- The caller has just set each answer under its own key, with the record's TTL if KEEP. Moving
 -- it from there spares Lua from copying and hashing its bytes.
-local pcall, sub, band = redis.pcall, string.sub, bit.band
-local options = tonumber(ARGV[1])
-local MARKED, KEEP, SHARE = band(options, 1) > 0, band(options, 2) > 0, band(options, 4) > 0
-
+local KEYS, ARGV, find = KEYS, ARGV, string.find
+local options = ARGV[1] + 0
+local MARKED, KEEP, SHARE = options % 2 >= 1, options % 4 >= 2, options >= 4
 local n = (#ARGV - 3) / (MARKED and 2 or 1)
-local answers = #KEYS - n
 local seen = redis.call('MGET', unpack(KEYS, 1, MARKED and 2 * n or n))
+
+-- Usually every lock is still held and nobody waits for any, so one command frees them all.
+for i = 1, options == 0 and n or 0 do
+  local held = seen[i]
+  if not held or find(held, ARGV[3 + i], 2, true) ~= 2 or held:byte() ~= 45 then break end -- '-'
+  if i == n then
+    redis.call('DEL', unpack(KEYS))
+    return {string.rep('y', n)}
+  end
+end
+
+local pcall, answers = redis.pcall, #KEYS - n
 local letters, result, doomed, count, awaited = {}, {''}, {}, 0, {}
 
 local function doom(key)
@@ -50,8 +60,8 @@ end
 
 for i = 1, n do
   local held = seen[i]
-  local is_mine = held and sub(held, 2, 17) == ARGV[3 + i]
-  local is_awaited = is_mine and string.byte(held) == 119 -- 'w'
+  local is_mine = held and find(held, ARGV[3 + i], 2, true) == 2
+  local is_awaited = is_mine and held:byte() == 119 -- 'w'
   letters[i] = is_mine and 'y' or 'n'
   if is_mine then doom(KEYS[i]) end
   if is_awaited then awaited[#awaited + 1] = KEYS[i] end

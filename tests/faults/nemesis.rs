@@ -1,0 +1,173 @@
+//! The faults, and the servers that they are done to.
+
+use fastrand::Rng;
+
+use crate::{app::Apps, support::*};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Fault {
+    KillApp,
+    PauseApp,
+    CutConnections,
+    FreezeRedis,
+    FlushScripts,
+    FillMemory,
+    DelayConnections,
+    DropReplies,
+    /// Requests reach Redis only after the app has given up on them.
+    HoldRequests,
+    FailOver,
+    KillPrimary,
+    Reshard,
+}
+
+pub(crate) enum Topology {
+    /// Each app reaches the server through a proxy of its own.
+    Single(Redis, Box<[Proxy; 3]>),
+    Sentinel(Sentinels),
+    Cluster(Cluster),
+}
+
+impl Topology {
+    pub(crate) async fn single() -> Self {
+        let redis = Redis::start().await;
+        let proxies =
+            [Proxy::to(redis.port).await, Proxy::to(redis.port).await, Proxy::to(redis.port).await];
+        Self::Single(redis, Box::new(proxies))
+    }
+
+    pub(crate) fn store_section(&self, app: usize) -> String {
+        match self {
+            Self::Single(_, proxies) => format!("url = {:?}", proxies[app].url()),
+            Self::Sentinel(sentinels) => {
+                format!("sentinel = {{ master = \"main\", nodes = {:?} }}", sentinels.urls())
+            }
+            Self::Cluster(cluster) => format!("cluster = {:?}", cluster.urls()),
+        }
+    }
+
+    pub(crate) fn faults(&self) -> Vec<Fault> {
+        use Fault::*;
+        let own: &[Fault] = match self {
+            Self::Single(..) => &[DelayConnections, DropReplies, HoldRequests],
+            Self::Sentinel(_) => &[FailOver],
+            Self::Cluster(_) => &[FailOver, KillPrimary, Reshard],
+        };
+        [&[KillApp, PauseApp, CutConnections, FreezeRedis, FlushScripts, FillMemory], own].concat()
+    }
+
+    fn servers(&mut self) -> &mut [Redis] {
+        match self {
+            Self::Single(redis, _) => std::slice::from_mut(redis),
+            Self::Sentinel(sentinels) => &mut sentinels.servers,
+            Self::Cluster(cluster) => &mut cluster.nodes,
+        }
+    }
+
+    async fn with_role(&mut self, is_primary: bool) -> Vec<usize> {
+        let mut indexes = Vec::new();
+        for (index, server) in self.servers().iter().enumerate() {
+            indexes.extend((server.is_primary().await == is_primary).then_some(index));
+        }
+        indexes
+    }
+
+    pub(crate) async fn locks(&mut self) -> Vec<String> {
+        let mut locks = Vec::new();
+        for primary in self.with_role(true).await {
+            locks.extend(self.servers()[primary].keys("*:[lt]:*").await);
+        }
+        locks
+    }
+
+    /// Returns once the fault is over.
+    pub(crate) async fn inject(&mut self, fault: Fault, apps: &mut Apps, random: &mut Rng) {
+        let (app, primary) =
+            (random.usize(..3), random.choice(self.with_role(true).await).unwrap());
+        let server = &self.servers()[primary];
+        match fault {
+            Fault::KillApp => apps.kill_and_restart(app),
+            Fault::PauseApp => {
+                apps.processes[app].0.signal("STOP");
+                pause(random.u64(2000..4500)).await;
+                apps.processes[app].0.signal("CONT");
+            }
+            Fault::CutConnections => {
+                for _ in 0..10 {
+                    server
+                        .run(
+                            ["CLIENT KILL TYPE normal", "CLIENT KILL TYPE pubsub"]
+                                [random.usize(..2)],
+                        )
+                        .await;
+                    pause(random.u64(..50)).await;
+                }
+            }
+            Fault::FreezeRedis => {
+                server.freeze();
+                pause(random.u64(800..1200)).await;
+                server.thaw();
+            }
+            Fault::FlushScripts => server.run("SCRIPT FLUSH").await,
+            Fault::FillMemory => {
+                server.run("CONFIG SET maxmemory 1").await;
+                pause(random.u64(100..600)).await;
+                server.run("CONFIG SET maxmemory 0").await;
+            }
+            Fault::DelayConnections | Fault::DropReplies | Fault::HoldRequests => {
+                let Self::Single(_, proxies) = self else { unreachable!() };
+                match fault {
+                    Fault::DelayConnections => {
+                        proxies[app].meddle(|m| m.delay = ms(random.u64(20..600)))
+                    }
+                    Fault::DropReplies => proxies[app].meddle(|m| m.drops_replies = true),
+                    _ => proxies[app].hold(),
+                }
+                pause(random.u64(1100..1800)).await;
+                proxies[app].heal();
+            }
+            Fault::FailOver | Fault::KillPrimary | Fault::Reshard => {
+                self.rearrange(fault, primary, random).await;
+            }
+        }
+    }
+
+    /// Waits for a replica to be in sync afterwards: Redis cannot promise to keep what none has.
+    async fn rearrange(&mut self, fault: Fault, primary: usize, random: &mut Rng) {
+        let replicas = self.with_role(false).await;
+        match (&mut *self, fault) {
+            (Self::Sentinel(sentinels), _) => {
+                sentinels.fail_over().await;
+                let successor = &sentinels.servers[replicas[0]];
+                eventually("the old primary follows", async || successor.has_replica().await).await;
+            }
+            (Self::Cluster(cluster), Fault::FailOver) => {
+                let successor = &cluster.nodes[random.choice(replicas).unwrap()];
+                successor.run("CLUSTER FAILOVER").await;
+                eventually("the replica is promoted", async || successor.is_primary().await).await;
+            }
+            (Self::Cluster(cluster), Fault::KillPrimary) => {
+                cluster.nodes[primary].stop();
+                eventually("a replica is promoted", async || self.with_role(true).await.len() == 3)
+                    .await;
+                self.servers()[primary].restart().await;
+            }
+            (Self::Cluster(cluster), _) => {
+                for _ in 0..10 {
+                    let locks = cluster.nodes[primary].keys("*:l:*").await;
+                    let key = random.choice(locks).unwrap_or("{000}".into());
+                    let moving = cluster.begin_move(&key).await;
+                    moving.move_keys().await;
+                    pause(random.u64(..100)).await;
+                    moving.finish().await;
+                }
+            }
+            (Self::Single(..), _) => unreachable!(),
+        }
+        if let Self::Cluster(cluster) = self {
+            cluster.settle().await;
+        }
+        // The apps look for replicas once a second.
+        pause(1200).await;
+    }
+}

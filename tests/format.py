@@ -1,0 +1,78 @@
+"""Derives tests/format.txt from docs/data-format.md alone, as a second implementation."""
+
+import hashlib
+import struct
+import zlib
+
+
+def part(value):
+    value = value.encode() if isinstance(value, str) else value
+    return struct.pack(">I", len(value)) + value
+
+
+def path(*segments):
+    return struct.pack(">I", len(segments)) + b"".join(map(part, segments))
+
+
+def parts(*values):
+    return b"".join(map(part, values))
+
+
+def name(purpose, encoded):
+    hash = hashlib.sha256(part(purpose) + encoded).digest()
+    return int.from_bytes(hash[16:18], "big") % 4096, hash[:16]
+
+
+def digest(purpose, encoded):
+    return name(purpose, encoded)[1]
+
+
+def key(kind, tag, id):
+    return f"submit-guard:v1:{{{tag:03x}}}:{kind}:{id.hex()}"
+
+
+ANN = parts("cookie:session", "ann")
+
+
+def default_lock(segments):
+    tag, scope = name("scope", ANN + segments)
+    return tag, digest("lock", parts(scope, "POST"))
+
+
+def fingerprint(segments, query, media_type, body):
+    return digest("fingerprint", ANN + parts("shop.test", "POST") + segments + parts(query, media_type, body))
+
+
+def record(fingerprint):
+    header = [b"content-type", b"text/plain; charset=utf-8"]
+    answer = struct.pack(">HH", 200, 1) + b"".join(struct.pack(">H", len(text)) + text for text in header)
+    checked = b"SG\x01" + fingerprint + b"\x02" + answer + b"run 1 for session=ann"
+    return (checked + struct.pack(">I", zlib.crc32(checked))).hex()
+
+
+print("default_lock", key("l", *default_lock(path("orders", "café"))))
+print("named_lock", key("l", *name("named", part("stock:42"))))
+
+nobody = digest("scope", parts("", ""))
+extras = parts("query", "q", "body", digest("bytes", part("b")), "", "", "param:id", "7")
+print("custom_lock", key("l", *name("lock", parts(nobody, "") + extras)))
+
+fields = parts(
+    '\r\nContent-Disposition: form-data; name="item"\r\n\r\nteapot',
+    '\r\nContent-Disposition: form-data; name="photo"; filename="a; name=item"\r\n\r\ncat',
+)
+upload = fingerprint(path("upload"), "", "multipart/form-data", digest("multipart", fields))
+tag, lock = default_lock(path("upload"))
+print("upload_lock", key("l", tag, lock))
+print("upload_twins", key("l", tag, digest("twins", parts(lock, upload))))
+print("upload_record", key("r", tag, digest("latest", ANN + path("upload"))))
+print("upload_bytes", record(upload))
+
+long = b"#" + digest("object", part('"long":"' + "x" * 1024 + '",')) + b"}"
+canonical = b'{"a":' + long + b',"b":[1.0,{"y":"A","z":null,}],}'
+payment = fingerprint(path("pay"), "v=2", "application/json", digest("json", part(canonical)))
+keyed = name("key", ANN + part("k1"))
+print("keyed_lock", key("l", *keyed))
+print("keyed_record", key("r", *keyed))
+print("keyed_fingerprint", payment.hex())
+print("keyed_bytes", record(payment))

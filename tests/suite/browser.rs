@@ -1,0 +1,182 @@
+//! Double clicks in headless Chromium, driven through chromedriver.
+
+use std::{
+    net::SocketAddr,
+    process::{Command, Stdio},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+};
+
+use axum::{
+    Router,
+    body::Bytes,
+    extract::{Path, Request},
+    response::{Html, Redirect},
+    routing,
+};
+use serde_json::{Value, json};
+use submit_guard::OnDuplicate;
+use tower::ServiceExt;
+
+use crate::support::*;
+
+struct Browser {
+    driver: SocketAddr,
+    session: String,
+    _process: Process,
+}
+
+impl Browser {
+    async fn start() -> Self {
+        let driver = SocketAddr::from(([127, 0, 0, 1], free_port()));
+        let process = Process::spawn(
+            Command::new("chromedriver")
+                .arg(format!("--port={}", driver.port()))
+                .stdout(Stdio::null()),
+        );
+        eventually("chromedriver listens", async || {
+            tokio::net::TcpStream::connect(driver).await.is_ok()
+        })
+        .await;
+        let mut arguments = vec![
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--disable-dev-shm-usage",
+            "--no-first-run",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            // Over a pipe, the browser exits when its driver is killed.
+            "--remote-debugging-pipe",
+        ];
+        // Chromium's sandbox refuses to run as root.
+        if Command::new("id").arg("-u").output().unwrap().stdout == b"0\n" {
+            arguments.push("--no-sandbox");
+        }
+        let mut browser = Self { driver, session: String::new(), _process: process };
+        let wanted =
+            json!({ "pageLoadStrategy": "none", "goog:chromeOptions": { "args": arguments } });
+        let created =
+            browser.command("", json!({ "capabilities": { "alwaysMatch": wanted } })).await;
+        browser.session =
+            format!("/{}", created["sessionId"].as_str().unwrap_or_else(|| panic!("{created}")));
+        browser
+    }
+
+    async fn command(&self, path: &str, body: Value) -> Value {
+        let request = anonymous(&format!("/session{}{path}", self.session)).json(body.to_string());
+        let answer =
+            request.without("host").header("host", self.driver.to_string()).to(self.driver).await;
+        serde_json::from_slice::<Value>(&answer.body).unwrap()["value"].take()
+    }
+
+    async fn run(&self, script: &str) -> Value {
+        self.command("/execute/sync", json!({ "script": script, "args": [] })).await
+    }
+
+    async fn until_title(&self, start: &str) -> String {
+        let title =
+            async || self.run("return document.readyState == 'complete' && document.title").await;
+        eventually(start, async || {
+            title().await.as_str().is_some_and(|title| title.starts_with(start))
+        })
+        .await;
+        title().await.as_str().unwrap().into()
+    }
+}
+
+#[derive(Default)]
+struct Counts {
+    posts: AtomicUsize,
+    orders: AtomicUsize,
+}
+
+/// Two instances behind a round-robin balancer, on a network so slow that the first answer is
+/// still on its way at the second click.
+async fn shop(redis: &Redis, counts: &Arc<Counts>) -> Router {
+    let form = async |Path((guard, millis, encoding)): Path<(String, u64, String)>| {
+        let encoding = if encoding == "multipart" {
+            "multipart/form-data"
+        } else {
+            "application/x-www-form-urlencoded"
+        };
+        let page = format!(
+            "<title>Form</title><link rel=icon href=data:,><form method=post action=/buy/{guard}/{millis} enctype={encoding}>\
+             <input name=item value=teapot><input name=photo type=file><button>Buy</button></form>"
+        );
+        ([("set-cookie", format!("session={}; Path=/", fastrand::u64(..)))], Html(page))
+    };
+    let orders = Arc::clone(counts);
+    let buy = async move |Path((_, millis)): Path<(String, u64)>, _: Bytes| {
+        let number = orders.orders.fetch_add(1, SeqCst) + 1;
+        pause(millis).await;
+        Redirect::to(&format!("/order/{number}"))
+    };
+    let routes = Router::new()
+        .route("/form/{guard}/{millis}/{encoding}", routing::get(form))
+        .route("/buy/{guard}/{millis}", routing::post(buy))
+        .route(
+            "/order/{number}",
+            routing::get(async |Path(n): Path<u32>| Html(format!("<title>Order {n}</title>"))),
+        );
+    let instances = [redis.store().await, redis.store().await].map(|store| {
+        let guard = Arc::<Probe>::default().builder(store).on_duplicate(OnDuplicate::Replay);
+        routes.clone().layer(guard.exclude("/buy/unguarded/{millis}").build().unwrap())
+    });
+    let counts = Arc::clone(counts);
+    Router::new().fallback(async move |request: Request| {
+        let is_post = request.method() == "POST";
+        let instance = instances[counts.posts.fetch_add(is_post.into(), SeqCst) % 2].clone();
+        let response = instance.oneshot(request).await;
+        pause(if is_post { 700 } else { 0 }).await;
+        response
+    })
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_double_click_gives_one_order_and_its_confirmation() {
+    let (redis, counts, mut tasks) =
+        (Redis::start().await, Arc::<Counts>::default(), tokio::task::JoinSet::new());
+    let (shop, browser) =
+        (serve(shop(&redis, &counts).await, &mut tasks).await, Browser::start().await);
+    for encoding in ["urlencoded", "multipart"] {
+        let guarded = [60, 150, 400]
+            .into_iter()
+            .flat_map(|gap| [5, 800].map(|millis| ("replay", gap, millis, 1)));
+        for (guard, gap, millis, orders) in
+            guarded.chain([("unguarded", 150, 5, 2), ("unguarded", 400, 800, 2)])
+        {
+            counts.posts.store(0, SeqCst);
+            counts.orders.store(0, SeqCst);
+            browser
+                .command(
+                    "/url",
+                    json!({ "url": format!("http://{shop}/form/{guard}/{millis}/{encoding}") }),
+                )
+                .await;
+            browser.until_title("Form").await;
+            // From the page's own timers, since the driver holds back input while a page loads.
+            let click = "() => document.querySelector('button').click()";
+            browser
+                .run(&format!(
+                    "setTimeout(() => {{ ({click})(); setTimeout({click}, {gap}) }}, 50)"
+                ))
+                .await;
+
+            let seen = (
+                browser.until_title("Order").await,
+                counts.posts.load(SeqCst),
+                counts.orders.load(SeqCst),
+            );
+            assert_eq!(
+                seen,
+                (format!("Order {orders}"), 2, orders),
+                "{guard}, {encoding}, {gap} ms apart, {millis} ms handler"
+            );
+        }
+    }
+}

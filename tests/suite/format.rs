@@ -1,0 +1,92 @@
+//! Pins what is stored, since old and new instances share one Redis during a deploy.
+//!
+//! The expected values come from `tests/format.py`, which follows `docs/data-format.md` and shares
+//! no code with the crate. If one of them has to change, so does the format's version.
+
+use submit_guard::{Fingerprint, IdempotencyKey, LockBy, Locks, OnDuplicate, Route, Source};
+
+use crate::support::*;
+
+fn golden(name: &str) -> &'static str {
+    let lines = include_str!("../format.txt").lines();
+    lines.filter_map(|line| line.split_once(' ')).find(|(key, _)| *key == name).unwrap().1
+}
+
+async fn pair() -> (Redis, Pair) {
+    Pair::start(|guard| {
+        let parts = [
+            Source::param("id").into(),
+            LockBy::Body,
+            Source::header("X-Shop").into(),
+            LockBy::Query,
+        ];
+        guard
+            .idempotency_key(IdempotencyKey::Optional)
+            .route(Route::new("/items/{id}").idempotency_key(IdempotencyKey::Off).lock_by(parts))
+            .route(Route::new("/upload").on_duplicate(OnDuplicate::Replay))
+            .route(Route::new("/pay").fingerprint(Fingerprint::Json))
+    })
+    .await
+}
+
+fn payment() -> Submit {
+    let body = format!(
+        r#"{{"b": [1.0, {{"z": null, "y": "\u0041"}}], "a": {{"long": "{}"}}}}"#,
+        "x".repeat(1024)
+    );
+    post("/pay?v=2", "ann").key("\"k1\"").json(body)
+}
+
+#[tokio::test]
+async fn locks_keep_their_keys_and_values() {
+    let (redis, app) = pair().await;
+    for (submit, expected) in [
+        (post("/orders/caf%C3%A9?t=1", "ann"), vec!["default_lock"]),
+        (post("/items/7?q", "ann").body("b"), vec!["custom_lock"]),
+        (post("/upload", "ann").upload("b", "cat"), vec!["upload_lock", "upload_twins"]),
+        (payment(), vec!["keyed_lock"]),
+    ] {
+        redis.run("FLUSHALL").await;
+        let _held = app.hold(&submit).await;
+        let mut expected: Vec<_> = expected.into_iter().map(golden).collect();
+        let mut keys = redis.keys("*:l:*").await;
+        keys.sort();
+        expected.sort();
+        assert_eq!(keys, expected);
+    }
+    let lock: Vec<u8> = redis.get(&format!("GET {}", golden("keyed_lock"))).await;
+    assert_eq!(
+        (lock[0], lock[17], hex::encode(&lock[18..]).as_str()),
+        (b'-', b'=', golden("keyed_fingerprint"))
+    );
+    let marker: Vec<u8> = redis.get(&format!("GET {}", golden("keyed_record"))).await;
+    assert_eq!(
+        (hex::encode(&marker[..20]), marker.len()),
+        (format!("534701{}00", golden("keyed_fingerprint")), 40)
+    );
+
+    let lease = Locks::new(redis.store().await).with_owner("me").lock("stock:42").await.unwrap();
+    let lock: Vec<u8> = redis.get(&format!("GET {}", golden("named_lock"))).await;
+    assert_eq!(&lock[17..], format!("#me{:016}", lease.fencing_token()).as_bytes());
+    assert_eq!(redis.get::<u64>("GET submit-guard:v1:{000}:f").await, lease.fencing_token());
+}
+
+#[tokio::test]
+async fn records_are_written_and_read_byte_for_byte() {
+    for (submit, name) in
+        [(payment(), "keyed"), (post("/upload", "ann").upload("b", "cat"), "upload")]
+    {
+        let (redis, app) = pair().await;
+        let (key, bytes) = (golden(&format!("{name}_record")), golden(&format!("{name}_bytes")));
+        submit.to(app.a).await;
+        assert_eq!(hex::encode(redis.get::<Vec<u8>>(&format!("GET {key}")).await), bytes);
+
+        redis.run("FLUSHALL").await;
+        redis.set(key, &hex::decode(bytes).unwrap()).await;
+        let replay = submit.to(app.b).await;
+        assert_eq!(
+            (replay.gist().as_str(), replay.text()),
+            ("200 replayed", "run 1 for session=ann")
+        );
+    }
+}
