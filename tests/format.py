@@ -1,8 +1,10 @@
-"""Derives tests/format.txt from docs/data-format.md alone, as a second implementation."""
+"""Derives tests/format.txt from docs/data-format.md alone. It needs the `blake3` package."""
 
 import hashlib
 import struct
 import zlib
+
+from blake3 import blake3
 
 
 def part(value):
@@ -25,6 +27,10 @@ def name(purpose, encoded):
 
 def digest(purpose, encoded):
     return name(purpose, encoded)[1]
+
+
+def body(kind, *pieces):
+    return digest(kind, parts(*(blake3(piece).digest() for piece in pieces)))
 
 
 def key(kind, tag, id):
@@ -51,26 +57,29 @@ def record(fingerprint):
 
 
 print("default_lock", key("l", *default_lock(path("orders", "café"))))
+tag, outer = default_lock(path("orders", "café"))
+print("inner_lock", key("l", tag, digest("inner", part(outer))))
 print("named_lock", key("l", *name("named", part("stock:42"))))
 
 nobody = digest("scope", parts("", ""))
-extras = parts("query", "q", "body", digest("bytes", part("b")), "", "", "param:id", "7")
+extras = parts("query", "q", "body", body("bytes", b"b"), "", "", "param:id", "7")
 print("custom_lock", key("l", *name("lock", parts(nobody, "") + extras)))
 
-fields = parts(
-    '\r\nContent-Disposition: form-data; name="item"\r\n\r\nteapot',
-    '\r\nContent-Disposition: form-data; name="photo"; filename="a; name=item"\r\n\r\ncat',
+fields = body(
+    "multipart",
+    b'\r\nContent-Disposition: form-data; name="item"\r\n\r\nteapot',
+    b'\r\nContent-Disposition: form-data; name="photo"; filename="a; name=item"\r\n\r\ncat',
 )
-upload = fingerprint(path("upload"), "", "multipart/form-data", digest("multipart", fields))
+upload = fingerprint(path("upload"), "", "multipart/form-data", fields)
 tag, lock = default_lock(path("upload"))
 print("upload_lock", key("l", tag, lock))
 print("upload_twins", key("l", tag, digest("twins", parts(lock, upload))))
 print("upload_record", key("r", tag, digest("latest", ANN + path("upload"))))
 print("upload_bytes", record(upload))
 
-long = b"#" + digest("object", part('"long":"' + "x" * 1024 + '",')) + b"}"
+long = b"#" + blake3(b'"long":"' + b"x" * 1024 + b'",').digest() + b"}"
 canonical = b'{"a":' + long + b',"b":[1.0,{"y":"A","z":null,}],}'
-payment = fingerprint(path("pay"), "v=2", "application/json", digest("json", part(canonical)))
+payment = fingerprint(path("pay"), "v=2", "application/json", body("json", canonical))
 keyed = name("key", ANN + part("k1"))
 print("keyed_lock", key("l", *keyed))
 print("keyed_record", key("r", *keyed))

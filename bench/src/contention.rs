@@ -32,7 +32,10 @@ impl Locker {
     /// `design` is a crate's name, then optionally its polling interval: `rslock 5 ms`.
     async fn new(url: &str, design: &str) -> Self {
         let mut words = design.split(' ');
-        let (name, poll) = (words.next(), words.next().map(|millis| Duration::from_millis(millis.parse().unwrap())));
+        let (name, poll) = (
+            words.next(),
+            words.next().map(|millis| Duration::from_millis(millis.parse().unwrap())),
+        );
         match name {
             Some("rslock") => {
                 let mut manager = rslock::LockManager::from_clients(vec![client(url)]);
@@ -42,7 +45,10 @@ impl Locker {
             Some("async-redis-lock") => {
                 let options = async_redis_lock::Options::new().timeout(None);
                 let options = poll.into_iter().fold(options, |options, poll| options.retry(poll));
-                Self::AsyncRedisLock(Box::new((async_redis_lock::Locker::from_client(client(url)).await.unwrap(), options)))
+                Self::AsyncRedisLock(Box::new((
+                    async_redis_lock::Locker::from_client(client(url)).await.unwrap(),
+                    options,
+                )))
             }
             _ => Self::Ours(Locks::new(RedisStore::connect(url).await.unwrap())),
         }
@@ -97,7 +103,9 @@ pub async fn rival(arguments: &[String]) {
         let mut answer = 0.0;
         match order.split_once(' ') {
             Some((millis, does_work)) => {
-                answer = locker.fight(url, Duration::from_millis(millis.parse().unwrap()), does_work == "true").await;
+                answer = locker
+                    .fight(url, Duration::from_millis(millis.parse().unwrap()), does_work == "true")
+                    .await;
             }
             None => locker.section("baton", async { answer = micros_now() }).await,
         }
@@ -110,7 +118,11 @@ struct Rival(Child, Lines<BufReader<ChildStdout>>);
 impl Rival {
     async fn start(url: &str, design: &str) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--rival", url, design]).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+        command
+            .args(["--rival", url, design])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true);
         let mut child = command.spawn().unwrap();
         let answers = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut rival = Self(child, answers);
@@ -131,46 +143,62 @@ impl Rival {
 const AT_DEFAULTS: [&str; 3] = ["rslock", "async-redis-lock", "submit-guard"];
 
 pub async fn uncontended(redis: &Redis) {
-    compare("Lock API, uncontended, 256 callers", "sections/s", &AT_DEFAULTS.map(|name| (name, name)), async |design, length| {
-        let locker = std::sync::Arc::new(Locker::new(&redis.url(), design).await);
-        let step = move |serial: u64| {
-            let locker = locker.clone();
-            async move { locker.section(&serial.to_string(), async {}).await }
-        };
-        drive(256, length, step).await.per_second
-    })
+    compare(
+        "Lock API, uncontended, 256 callers",
+        "sections/s",
+        &AT_DEFAULTS.map(|name| (name, name)),
+        async |design, length| {
+            let locker = std::sync::Arc::new(Locker::new(&redis.url(), design).await);
+            let step = move |serial: u64| {
+                let locker = locker.clone();
+                async move { locker.section(&serial.to_string(), async {}).await }
+            };
+            drive(256, length, step).await.per_second
+        },
+    )
     .await;
 }
 
 pub async fn hand_off(redis: &Redis) {
-    compare("Hand-off between two processes", "median µs", &AT_DEFAULTS.map(|name| (name, name)), async |design, _| {
-        let (locker, mut rival) = (Locker::new(&redis.url(), design).await, Rival::start(&redis.url(), design).await);
-        let mut gaps = Vec::new();
-        for _ in 0..9 {
-            let mut released_at = 0.0;
-            let hold = async {
-                rival.order("take").await;
-                pause(fastrand::u64(10..110)).await;
-                released_at = micros_now();
-            };
-            locker.section("baton", hold).await;
-            gaps.push(rival.answer().await - released_at);
-        }
-        median(gaps)
-    })
+    compare(
+        "Hand-off between two processes",
+        "median µs",
+        &AT_DEFAULTS.map(|name| (name, name)),
+        async |design, _| {
+            let (locker, mut rival) =
+                (Locker::new(&redis.url(), design).await, Rival::start(&redis.url(), design).await);
+            let mut gaps = Vec::new();
+            for _ in 0..9 {
+                let mut released_at = 0.0;
+                let hold = async {
+                    rival.order("take").await;
+                    pause(fastrand::u64(10..110)).await;
+                    released_at = micros_now();
+                };
+                locker.section("baton", hold).await;
+                gaps.push(rival.answer().await - released_at);
+            }
+            median(gaps)
+        },
+    )
     .await;
 }
 
 pub async fn contended(redis: &Redis) {
     let designs = [
-        "rslock 1 ms", "rslock 5 ms", "rslock 25 ms",
-        "async-redis-lock 1 ms", "async-redis-lock 5 ms", "async-redis-lock 25 ms",
+        "rslock 1 ms",
+        "rslock 5 ms",
+        "rslock 25 ms",
+        "async-redis-lock 1 ms",
+        "async-redis-lock 5 ms",
+        "async-redis-lock 25 ms",
         "submit-guard",
     ];
     for (does_work, section) in [(false, "empty"), (true, "a GET and a SET")] {
         let title = format!("One name, 2 × 8 workers, section: {section}");
         compare(&title, "sections/s", &designs.map(|name| (name, name)), async |design, length| {
-            let (locker, mut rival) = (Locker::new(&redis.url(), design).await, Rival::start(&redis.url(), design).await);
+            let (locker, mut rival) =
+                (Locker::new(&redis.url(), design).await, Rival::start(&redis.url(), design).await);
             rival.order(&format!("{} {does_work}", length.as_millis())).await;
             locker.fight(&redis.url(), length, does_work).await + rival.answer().await
         })

@@ -16,7 +16,8 @@ pub fn delayed(port: u16, delay: Duration) -> String {
         for client in listener.incoming().flatten() {
             let server = TcpStream::connect(("127.0.0.1", port)).unwrap();
             client.set_nodelay(true).and(server.set_nodelay(true)).unwrap();
-            let (mut from_client, mut to_server) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+            let (mut from_client, mut to_server) =
+                (client.try_clone().unwrap(), server.try_clone().unwrap());
             thread::spawn(move || std::io::copy(&mut from_client, &mut to_server));
             delay_line(server, client, delay);
         }

@@ -46,13 +46,22 @@ pub fn client(url: &str) -> redis::Client {
 }
 
 fn key_of(request: &Request) -> String {
-    let hasher = Sha256::new().chain_update(&request.headers()["cookie"]).chain_update(request.method().as_str());
+    let hasher = Sha256::new()
+        .chain_update(&request.headers()["cookie"])
+        .chain_update(request.method().as_str());
     hex::encode(hasher.chain_update(request.uri().path()).finalize())
 }
 
 async fn set_nx(redis: &mut impl ConnectionLike, key: &str, token: u64) -> bool {
     let mut set = redis::cmd("SET");
-    set.arg(key).arg(token).arg("NX").arg("PX").arg(TTL.as_millis() as u64).query_async(redis).await.unwrap()
+    set.arg(key)
+        .arg(token)
+        .arg("NX")
+        .arg("PX")
+        .arg(TTL.as_millis() as u64)
+        .query_async(redis)
+        .await
+        .unwrap()
 }
 
 async fn delete_if_held(redis: &mut impl ConnectionLike, key: &str, token: u64) {
@@ -67,7 +76,11 @@ fn conflict() -> Response {
 }
 
 pub fn pool_checkout(url: &str) -> Router {
-    async fn guard(State(pool): State<deadpool_redis::Pool>, request: Request, next: Next) -> Response {
+    async fn guard(
+        State(pool): State<deadpool_redis::Pool>,
+        request: Request,
+        next: Next,
+    ) -> Response {
         let (key, token) = (key_of(&request), fastrand::u64(..));
         if !set_nx(&mut pool.get().await.unwrap(), &key, token).await {
             return conflict();
@@ -76,12 +89,17 @@ pub fn pool_checkout(url: &str) -> Router {
         delete_if_held(&mut pool.get().await.unwrap(), &key, token).await;
         response
     }
-    let pool = deadpool_redis::Config::from_url(url).create_pool(Some(deadpool_redis::Runtime::Tokio1));
+    let pool =
+        deadpool_redis::Config::from_url(url).create_pool(Some(deadpool_redis::Runtime::Tokio1));
     unguarded().layer(from_fn_with_state(pool.unwrap(), guard))
 }
 
 pub async fn multiplexed(url: &str) -> Router {
-    async fn guard(State(mut redis): State<redis::aio::MultiplexedConnection>, request: Request, next: Next) -> Response {
+    async fn guard(
+        State(mut redis): State<redis::aio::MultiplexedConnection>,
+        request: Request,
+        next: Next,
+    ) -> Response {
         let (key, token) = (key_of(&request), fastrand::u64(..));
         if !set_nx(&mut redis, &key, token).await {
             return conflict();
@@ -90,12 +108,21 @@ pub async fn multiplexed(url: &str) -> Router {
         delete_if_held(&mut redis, &key, token).await;
         response
     }
-    unguarded().layer(from_fn_with_state(client(url).get_multiplexed_async_connection().await.unwrap(), guard))
+    unguarded().layer(from_fn_with_state(
+        client(url).get_multiplexed_async_connection().await.unwrap(),
+        guard,
+    ))
 }
 
 pub fn rslock(mut manager: rslock::LockManager) -> Router {
-    async fn guard(State(manager): State<rslock::LockManager>, request: Request, next: Next) -> Response {
-        let Ok(lock) = manager.lock(key_of(&request).as_bytes(), TTL).await else { return conflict() };
+    async fn guard(
+        State(manager): State<rslock::LockManager>,
+        request: Request,
+        next: Next,
+    ) -> Response {
+        let Ok(lock) = manager.lock(key_of(&request).as_bytes(), TTL).await else {
+            return conflict();
+        };
         let response = next.run(request).await;
         manager.unlock(&lock).await;
         response
@@ -105,14 +132,23 @@ pub fn rslock(mut manager: rslock::LockManager) -> Router {
 }
 
 pub async fn async_redis_lock(url: &str) -> Router {
-    async fn guard(State(locker): State<async_redis_lock::Locker>, request: Request, next: Next) -> Response {
+    async fn guard(
+        State(locker): State<async_redis_lock::Locker>,
+        request: Request,
+        next: Next,
+    ) -> Response {
         let options = async_redis_lock::Options::new().timeout(Some(Duration::ZERO)).ttl(TTL);
-        let Ok(lock) = locker.acquire_with_options(&options, key_of(&request)).await else { return conflict() };
+        let Ok(lock) = locker.acquire_with_options(&options, key_of(&request)).await else {
+            return conflict();
+        };
         let response = next.run(request).await;
         lock.release().await.unwrap();
         response
     }
-    unguarded().layer(from_fn_with_state(async_redis_lock::Locker::from_client(client(url)).await.unwrap(), guard))
+    unguarded().layer(from_fn_with_state(
+        async_redis_lock::Locker::from_client(client(url)).await.unwrap(),
+        guard,
+    ))
 }
 
 /// Every design that takes a lock. Ours is last.
@@ -127,8 +163,11 @@ pub async fn lockers(url: &str) -> Vec<(&'static str, Router)> {
 }
 
 pub async fn idempotent(url: &str) -> Router {
-    let store = idempotent::valkey::ValkeyStore::with_client(client(url)).try_build().await.unwrap();
-    let scope = |parts: &axum::http::request::Parts| Some(parts.headers.get("cookie")?.to_str().ok()?.to_owned());
+    let store =
+        idempotent::valkey::ValkeyStore::with_client(client(url)).try_build().await.unwrap();
+    let scope = |parts: &axum::http::request::Parts| {
+        Some(parts.headers.get("cookie")?.to_str().ok()?.to_owned())
+    };
     unguarded().layer(idempotent::middleware::IdempotencyLayer::new(store).scope(scope))
 }
 
@@ -136,12 +175,21 @@ pub async fn axum_idempotent(url: &str) -> Router {
     use fred::prelude::{ClientLike, Config, Pool};
     type Sessions = ruts::store::redis::RedisStore<Pool>;
     let mut builder = fred::prelude::Builder::from_config(Config::from_url(url).unwrap());
-    let pool = builder.with_connection_config(|config| config.tcp.nodelay = Some(true)).build_pool(1).unwrap();
+    let pool = builder
+        .with_connection_config(|config| config.tcp.nodelay = Some(true))
+        .build_pool(1)
+        .unwrap();
     pool.init().await.unwrap();
     let sessions = Arc::new(Sessions::new(Arc::new(pool)).await.unwrap());
-    let options = axum_idempotent::IdempotentOptions::default().use_idempotency_key_header(Some("idempotency-key"), true);
+    let options = axum_idempotent::IdempotentOptions::default()
+        .use_idempotency_key_header(Some("idempotency-key"), true);
     unguarded()
-        .layer(axum_idempotent::IdempotentLayer::<Sessions>::new(options.replay_header_name("idempotent-replayed")))
-        .layer(ruts::SessionLayer::new(sessions).with_cookie_options(ruts::CookieOptions::build().name("session")))
+        .layer(axum_idempotent::IdempotentLayer::<Sessions>::new(
+            options.replay_header_name("idempotent-replayed"),
+        ))
+        .layer(
+            ruts::SessionLayer::new(sessions)
+                .with_cookie_options(ruts::CookieOptions::build().name("session")),
+        )
         .layer(tower_cookies::CookieManagerLayer::new())
 }

@@ -24,7 +24,11 @@ pub struct Measured {
 }
 
 /// Runs `step` in a loop in each of `callers` tasks. Its argument is never the same twice.
-pub async fn drive<F>(callers: usize, length: Duration, step: impl FnMut(u64) -> F + Clone + Send + 'static) -> Measured
+pub async fn drive<F>(
+    callers: usize,
+    length: Duration,
+    step: impl FnMut(u64) -> F + Clone + Send + 'static,
+) -> Measured
 where
     F: Future<Output = ()> + Send,
 {
@@ -45,7 +49,11 @@ where
     }
     let latencies = tasks.join_all().await;
     let (seconds, latencies) = (started.elapsed().as_secs_f64(), latencies.concat());
-    Measured { per_second: latencies.len() as f64 / seconds, total: latencies.len(), median_micros: median(latencies) }
+    Measured {
+        per_second: latencies.len() as f64 / seconds,
+        total: latencies.len(),
+        median_micros: median(latencies),
+    }
 }
 
 /// A POST from `user`, whose cookie has the form that `axum-idempotent` needs.
@@ -92,21 +100,33 @@ pub async fn new_users(app: &Router, callers: usize, length: Duration) -> Measur
 pub enum Traffic {
     NewUsers,
     /// The same request, which is expected to be refused if `is_refused`.
-    Duplicates { is_refused: bool },
+    Duplicates {
+        is_refused: bool,
+    },
 }
 
-pub async fn wrk(address: SocketAddr, connections: usize, length: Duration, traffic: Traffic) -> Measured {
+pub async fn wrk(
+    address: SocketAddr,
+    connections: usize,
+    length: Duration,
+    traffic: Traffic,
+) -> Measured {
     let (script, path, is_refused) = match traffic {
         Traffic::NewUsers => ("new_users", "orders", false),
         Traffic::Duplicates { is_refused } => ("duplicates", "held", is_refused),
     };
     let output = tokio::process::Command::new("wrk")
         .args(["-t1", &format!("-c{connections}"), &format!("-d{}s", length.as_secs().max(1))])
-        .args(["-s", concat!(env!("CARGO_MANIFEST_DIR"), "/wrk.lua"), &format!("http://{address}/{path}")])
+        .args([
+            "-s",
+            concat!(env!("CARGO_MANIFEST_DIR"), "/wrk.lua"),
+            &format!("http://{address}/{path}"),
+        ])
         .args(["--", script, &fastrand::u32(..).to_string()])
         .output();
     let output = String::from_utf8(output.await.expect("wrk is installed").stdout).unwrap();
-    let figures: Vec<f64> = output.lines().last().unwrap().split(' ').map(|word| word.parse().unwrap()).collect();
+    let figures: Vec<f64> =
+        output.lines().last().unwrap().split(' ').map(|word| word.parse().unwrap()).collect();
     let [total, micros, median_micros, refused] = figures[..] else { panic!("{output}") };
     assert_eq!(refused, if is_refused { total } else { 0.0 }, "{output}");
     Measured { per_second: total / micros * 1e6, median_micros, total: total as usize }

@@ -39,9 +39,13 @@ pub async fn compare<D>(
     let Some((last, _)) = designs.last() else { return Vec::new() };
     println!("\n| {title} | {unit} | {last} ÷ this |\n|---|--:|--:|");
     let row = |((name, _), values): (&&(&str, D), &Vec<f64>)| {
-        let ratio = median(samples[samples.len() - 1].iter().zip(values).map(|(last, this)| last / this));
+        let ratio =
+            median(samples[samples.len() - 1].iter().zip(values).map(|(last, this)| last / this));
         let value = median(values.iter().copied());
-        println!("| {name} | {value:.digits$} | {ratio:.3} |", digits = if value < 100.0 { 2 } else { 0 });
+        println!(
+            "| {name} | {value:.digits$} | {ratio:.3} |",
+            digits = if value < 100.0 { 2 } else { 0 }
+        );
         (name.to_string(), value)
     };
     designs.iter().zip(&samples).map(row).collect()

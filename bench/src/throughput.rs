@@ -47,14 +47,25 @@ async fn serve_all(redis: &Redis, servers: &mut JoinSet<()>) -> Vec<(&'static st
 
 pub async fn http(redis: &Redis) {
     let mut servers = JoinSet::new();
-    let measure = async |address: &SocketAddr, length| wrk(*address, 256, length, Traffic::NewUsers).await.per_second;
-    compare("The same over HTTP, 256 connections", "requests/s", &serve_all(redis, &mut servers).await, measure).await;
+    let measure = async |address: &SocketAddr, length| {
+        wrk(*address, 256, length, Traffic::NewUsers).await.per_second
+    };
+    compare(
+        "The same over HTTP, 256 connections",
+        "requests/s",
+        &serve_all(redis, &mut servers).await,
+        measure,
+    )
+    .await;
 }
 
 pub async fn one_client(redis: &Redis) {
     let mut servers = JoinSet::new();
-    let measure = async |address: &SocketAddr, length| wrk(*address, 1, length, Traffic::NewUsers).await.median_micros;
-    compare("One client over HTTP", "median µs", &serve_all(redis, &mut servers).await, measure).await;
+    let measure = async |address: &SocketAddr, length| {
+        wrk(*address, 1, length, Traffic::NewUsers).await.median_micros
+    };
+    compare("One client over HTTP", "median µs", &serve_all(redis, &mut servers).await, measure)
+        .await;
     let measure = async |app: &Router, length| new_users(app, 1, length).await.median_micros;
     compare("One caller in process", "median µs", &lockers(&redis.url()).await, measure).await;
 }
@@ -62,20 +73,33 @@ pub async fn one_client(redis: &Redis) {
 pub async fn storm(redis: &Redis) {
     let mut servers = JoinSet::new();
     // No renewal falls due during the run, so any command would be the storm's.
-    let holder = serve(guarded(builder(redis.store().await).ttl(Duration::from_secs(3600))), &mut servers).await;
+    let holder =
+        serve(guarded(builder(redis.store().await).ttl(Duration::from_secs(3600))), &mut servers)
+            .await;
     let _held = post("/held", "held").held().start(holder);
     pause(100).await;
     let calls = redis.calls("evalsha").await;
-    let apps = [("unguarded", (serve(designs::unguarded(), &mut servers).await, false)), ("submit-guard", (holder, true))];
-    compare("A storm of duplicates over HTTP", "requests/s", &apps, async |&(address, is_refused), length| {
-        wrk(address, 256, length, Traffic::Duplicates { is_refused }).await.per_second
-    })
+    let apps = [
+        ("unguarded", (serve(designs::unguarded(), &mut servers).await, false)),
+        ("submit-guard", (holder, true)),
+    ];
+    compare(
+        "A storm of duplicates over HTTP",
+        "requests/s",
+        &apps,
+        async |&(address, is_refused), length| {
+            wrk(address, 256, length, Traffic::Duplicates { is_refused }).await.per_second
+        },
+    )
     .await;
     println!("\nRedis calls during the storm: {}", redis.calls("evalsha").await - calls);
 }
 
 pub async fn keys(redis: &Redis) {
-    assert!(redis.try_run::<redis::Value>("HTTL k FIELDS 1 f").await.is_ok(), "axum-idempotent needs Redis 7.4");
+    assert!(
+        redis.try_run::<redis::Value>("HTTL k FIELDS 1 f").await.is_ok(),
+        "axum-idempotent needs Redis 7.4"
+    );
     let apps = [
         ("idempotent", designs::idempotent(&redis.url()).await),
         ("axum-idempotent", designs::axum_idempotent(&redis.url()).await),
@@ -85,15 +109,22 @@ pub async fn keys(redis: &Redis) {
         let body: Bytes = std::iter::repeat_with(|| fastrand::u8(..)).take(size).collect();
         for is_replay in [false, true] {
             let what = if is_replay { "Replays" } else { "New keys" };
-            compare(&format!("{what}, {size} B each way, 256 callers"), "requests/s", &apps, async |app, length| {
-                redis.run("FLUSHALL").await;
-                for user in 0..4096 * u64::from(is_replay) {
-                    app.clone().oneshot(keyed_request(user, &body)).await.unwrap();
-                }
-                let body = body.clone();
-                let request = move |serial| keyed_request(if is_replay { fastrand::u64(..4096) } else { serial }, &body);
-                in_process(app, 256, length, is_replay, request).await.per_second
-            })
+            compare(
+                &format!("{what}, {size} B each way, 256 callers"),
+                "requests/s",
+                &apps,
+                async |app, length| {
+                    redis.run("FLUSHALL").await;
+                    for user in 0..4096 * u64::from(is_replay) {
+                        app.clone().oneshot(keyed_request(user, &body)).await.unwrap();
+                    }
+                    let body = body.clone();
+                    let request = move |serial| {
+                        keyed_request(if is_replay { fastrand::u64(..4096) } else { serial }, &body)
+                    };
+                    in_process(app, 256, length, is_replay, request).await.per_second
+                },
+            )
             .await;
         }
     }
@@ -103,7 +134,10 @@ pub async fn keys(redis: &Redis) {
 pub async fn cluster() {
     let cluster = Cluster::start(false).await;
     let nodes = redis::cluster::ClusterClient::builder(cluster.urls());
-    let nodes = nodes.tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true)).build().unwrap();
+    let nodes = nodes
+        .tcp_settings(redis::io::tcp::TcpSettings::default().set_nodelay(true))
+        .build()
+        .unwrap();
     let apps = [
         ("rslock", designs::rslock(rslock::LockManager::from_cluster_client(nodes))),
         ("submit-guard", guarded(builder(cluster.options().connect().await.unwrap()))),
@@ -121,18 +155,23 @@ pub async fn distant(redis: &Redis) {
         ("submit-guard", Some(guarded(builder(RedisStore::connect(&url).await.unwrap())))),
     ];
     for callers in [16, 256] {
-        compare(&format!("Redis 1 ms away, {callers} callers"), "median µs", &apps, async |app, length| match app {
-            Some(app) => new_users(app, callers, length).await.median_micros,
-            None => {
-                let mut trips = Vec::new();
-                for _ in 0..100 {
-                    let started = Instant::now();
-                    redis::cmd("PING").exec_async(&mut connection).await.unwrap();
-                    trips.push(started.elapsed().as_secs_f64() * 2e6);
+        compare(
+            &format!("Redis 1 ms away, {callers} callers"),
+            "median µs",
+            &apps,
+            async |app, length| match app {
+                Some(app) => new_users(app, callers, length).await.median_micros,
+                None => {
+                    let mut trips = Vec::new();
+                    for _ in 0..100 {
+                        let started = Instant::now();
+                        redis::cmd("PING").exec_async(&mut connection).await.unwrap();
+                        trips.push(started.elapsed().as_secs_f64() * 2e6);
+                    }
+                    median(trips)
                 }
-                median(trips)
-            }
-        })
+            },
+        )
         .await;
     }
 }

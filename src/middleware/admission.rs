@@ -20,7 +20,6 @@ use super::{
     running::Running,
 };
 use crate::{
-    lock::LeaseView,
     request::{Incoming, Problem, describe},
     settings::{Mode, OnDuplicate},
     submission::{self, Attempt, Denial, Reason, Reference, Submission},
@@ -96,16 +95,9 @@ impl Admission {
             described => described,
         };
         let submission = submission.map_err(|problem| self.explain_problem(problem))?;
+        let submission =
+            self.parts.extensions.get().map_or(submission, |outer| submission.inside(outer));
         self.reporter.reference = Some(Reference(submission.lock));
-        if self
-            .parts
-            .extensions
-            .get::<LeaseView>()
-            .is_some_and(|outer| outer.covers(submission.lock))
-        {
-            self.reporter.double_wrap();
-            return Err(Diversion::Unguarded);
-        }
 
         let policy = self.reporter.policy();
         let started = policy.may_wait().then(Instant::now);

@@ -85,7 +85,6 @@ impl Builder {
             hooks: self.hooks,
             budget: Budget::default(),
             first_anonymous: (0..=self.routes.len()).map(|_| Once::new()).collect(),
-            first_double_wrap: Once::new(),
         }))
     }
 }

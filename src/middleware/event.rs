@@ -181,16 +181,4 @@ impl Reporter {
             hook(&event);
         }
     }
-
-    /// The request already holds this very lock, and would otherwise refuse itself.
-    pub(super) fn double_wrap(&self) {
-        self.guard.first_double_wrap.call_once(|| {
-            tracing::warn!(
-                target: "submit_guard",
-                route = self.route(),
-                "two guards take the same lock on this route, so the inner one does nothing; \
-                 keep one layer and give the path its own settings with a route rule"
-            );
-        });
-    }
 }

@@ -1,6 +1,9 @@
 //! What all clones of a layer and its services share.
 
-use std::{fmt, sync::Arc, sync::Once};
+use std::{
+    fmt,
+    sync::{Arc, Once},
+};
 
 use axum::{
     http::{HeaderMap, request::Parts},
@@ -35,5 +38,4 @@ pub(super) struct Guard {
     pub(super) budget: Budget,
     /// One for each rule, since each may have its own identity.
     pub(super) first_anonymous: Box<[Once]>,
-    pub(super) first_double_wrap: Once,
 }

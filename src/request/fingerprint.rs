@@ -8,6 +8,11 @@ use crate::{
     store::{Digest, Hasher},
 };
 
+/// Bodies are large, and BLAKE3 gets through them several times faster than SHA-256.
+fn content(bytes: &[u8]) -> [u8; 32] {
+    blake3::hash(bytes).into()
+}
+
 impl Incoming<'_> {
     /// `body` is from [`Self::body_digest`], and is left out under [`Fingerprint::None`].
     pub(super) fn fingerprint(&self, identity: &Found<'_>, body: Option<Digest>) -> Digest {
@@ -25,16 +30,16 @@ impl Incoming<'_> {
         if let Some(parts) = self.multipart()? {
             let mut hasher = Hasher::new("multipart");
             for part in parts {
-                hasher.part(part);
+                hasher.part(content(part));
             }
             return Ok(hasher.digest());
         }
         if how == Fingerprint::Json
             && let Some(document) = self.json()?
         {
-            return Ok(Hasher::new("json").part(document.canonical()?).digest());
+            return Ok(Hasher::new("json").part(content(&document.canonical()?)).digest());
         }
-        Ok(Hasher::new("bytes").part(self.body()?).digest())
+        Ok(Hasher::new("bytes").part(content(self.body()?)).digest())
     }
 
     /// Without the port, which differs between instances that are reached directly.

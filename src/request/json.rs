@@ -5,7 +5,6 @@ use std::{borrow::Cow, collections::HashMap, ops::Range};
 use serde_json::value::RawValue;
 
 use super::{Problem, sources::Value};
-use crate::store::Hasher;
 
 const MAX_DEPTH: usize = 128;
 /// A longer object is replaced by its digest, so that nesting does not multiply the copying.
@@ -142,7 +141,7 @@ impl Canonical {
         out.truncate(start);
         if scratch.len() > MAX_INLINE_OBJECT {
             out.push(b'#');
-            out.extend(Hasher::new("object").part(&scratch).digest());
+            out.extend(blake3::hash(scratch).as_bytes());
         } else {
             out.push(b'{');
             out.extend_from_slice(scratch);

@@ -1,6 +1,6 @@
 //! Derives the names of a request's lock and record. `docs/data-format.md` spells them out.
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::percent_decode;
 
 use super::{
     Incoming, Problem, idempotency_key,
@@ -80,10 +80,10 @@ fn hash_optional(hasher: &mut Hasher, found: Option<&Found<'_>>) {
 
 impl<'a> Incoming<'a> {
     pub(super) fn hash_path(&self, hasher: &mut Hasher) {
-        let segments = self.uri.path().split('/').skip(1);
+        let segments = self.uri.path().as_bytes().split(|byte| *byte == b'/').skip(1);
         hasher.count(segments.clone().count());
         for segment in segments {
-            hasher.part(Value::from(percent_decode_str(segment)));
+            hasher.part(Value::from(percent_decode(segment)));
         }
     }
 

@@ -15,13 +15,27 @@ pub use self::{
     inspect::{Forgotten, SubmissionState},
     reference::{InvalidReference, Reference},
 };
-use crate::store::{Digest, Name};
+use crate::{
+    lock::LeaseView,
+    store::{Digest, Hasher, Name},
+};
 
 /// A request, reduced to what the guard compares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Submission {
     pub(crate) lock: Name,
     pub(crate) kind: Kind,
+}
+
+impl Submission {
+    /// Moves it off any lock that an outer guard holds for the same request, or it would be its
+    /// own rival.
+    pub(crate) fn inside(mut self, outer: &LeaseView) -> Self {
+        while outer.covers(self.lock) {
+            self.lock = self.lock.beside(Hasher::new("inner").part(self.lock.id).digest());
+        }
+        self
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

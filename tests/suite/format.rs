@@ -65,6 +65,11 @@ async fn locks_keep_their_keys_and_values() {
         (format!("534701{}00", golden("keyed_fingerprint")), 40)
     );
 
+    let stacked = app.probe.router().layer(app.guards[0].clone()).layer(app.guards[1].clone());
+    tokio::spawn(async move { post("/orders/caf%c3%a9", "ann").held().call(&stacked).await });
+    app.probe.until_runs(5).await;
+    assert!(redis.keys("*").await.contains(&golden("inner_lock").into()));
+
     let lease = Locks::new(redis.store().await).with_owner("me").lock("stock:42").await.unwrap();
     let lock: Vec<u8> = redis.get(&format!("GET {}", golden("named_lock"))).await;
     assert_eq!(&lock[17..], format!("#me{:016}", lease.fencing_token()).as_bytes());

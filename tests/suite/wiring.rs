@@ -69,13 +69,14 @@ async fn it_guards_and_replays_wherever_it_is_put() {
 }
 
 #[tokio::test]
-async fn wrapping_a_route_twice_is_explained_once() {
-    let (logs, _capture) = Logs::capture();
-    let (_redis, app) = pair_wired(|app, guard| app.layer(guard.clone()).layer(guard)).await;
-    for _ in 0..2 {
-        assert_eq!(post("/orders", "ann").to(app.a).await.gist(), "200");
+async fn stacked_guards_with_the_same_lock_each_apply_their_policy() {
+    let (store, probe) = (MemoryStore::new(), Arc::<Probe>::default());
+    let outer = probe.builder(store.clone()).build().unwrap();
+    let inner = probe.builder(store).on_duplicate(OnDuplicate::Replay).build().unwrap();
+    let app = probe.router().layer(inner).layer(outer.clone()).layer(outer);
+    for gist in ["200", "200 replayed"] {
+        assert_eq!(post("/orders", "ann").call(&app).await.gist(), gist);
     }
-    assert_eq!(logs.text().matches("keep one layer").count(), 1);
 }
 
 #[tokio::test]

@@ -33,12 +33,16 @@ while obstacles == 0 do
   first = first + 1
 end
 
+-- Likewise when a client retries many keys at once: every one has a record, and none a lock.
+if MARK and obstacles == n and options <= 65 and call('EXISTS', unpack(KEYS, 1, void)) == 0 then
+  return {string.rep('f', n)}
+end
+
 local sub = string.sub
 local LISTENING, IN_TURN = options % 2 >= 1, options % 4 >= 2
 local STARVING, BEHIND = options % 8 >= 4, options % 64 >= 32
 local rivals = IN_TURN and void + n or void
 local records = BEHIND and rivals + n or rivals
-local all_recorded = records == void and obstacles == n
 
 -- Records are left out: they can be large, and Lua would copy and hash every byte.
 local seen = call('MGET', unpack(KEYS, 1, records))
@@ -82,7 +86,7 @@ local function acquire(i)
   if record and not (BEHIND and seen[rivals + i]) then
     local prefix = MATCH and ARGV[4 + n + i] or ''
     if prefix == '' then
-      if all_recorded or call('EXISTS', record) == 1 then return 'f' end
+      if call('EXISTS', record) == 1 then return 'f' end
     else
       local head = pcall('GETRANGE', record, '0', #prefix - 1)
       if head == prefix then return 'f' elseif head.err then return 'e', head.err end
