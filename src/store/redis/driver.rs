@@ -31,6 +31,8 @@ use super::{
 };
 use crate::store::{Op, StoreError, StoreErrorKind};
 
+/// Past this, a batch saves little more, and Redis may as well start on it while the next is built.
+const USUAL_BATCH_JOBS: usize = 64;
 /// Keeps one script call short, and well within the 8,000 values that Lua can unpack.
 const MAX_BATCH_JOBS: usize = 512;
 const MAX_BATCH_BYTES: usize = 256 * 1024;
@@ -180,7 +182,13 @@ impl Driver {
                 bytes += job.payload();
                 had_room
             };
-            let count = self.ready.iter().take(MAX_BATCH_JOBS).take_while(fits).count();
+            let share = if confirms { MAX_BATCH_JOBS } else { self.ready.len() / 4 };
+            let count = self
+                .ready
+                .iter()
+                .take(share.clamp(USUAL_BATCH_JOBS, MAX_BATCH_JOBS))
+                .take_while(fits)
+                .count();
             let now = Instant::now();
             let extras = Extras {
                 load_scripts: mem::take(&mut self.must_load_scripts),
