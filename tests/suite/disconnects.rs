@@ -118,17 +118,18 @@ async fn requests_cancelled_at_random_points_leave_nothing_behind() {
     });
     let apps = guards.clone().map(|guard| probe.router().layer(guard));
     // Waiting starts each store's subscription, whose tasks stay.
-    let contend = |index: usize| {
-        let app = apps[index % 2].clone();
-        async move { post("/queue", "ann").taking(50).call(&app).await }
-    };
-    tokio::join!(contend(0), contend(1));
-    tokio::join!(contend(1), contend(0));
-    eventually("both subscribe", async || {
-        tokio::join!(contend(1), contend(0), contend(0), contend(1));
-        redis.get::<(String, u32)>("PUBSUB NUMSUB submit-guard:v1:wake").await.1 == 2
-    })
-    .await;
+    for (holder, waiter) in [(0, 1), (1, 0)] {
+        let (runs, held) = (probe.runs(), post("/queue", "ann").held().request());
+        probe.close();
+        let holding = tokio::spawn(apps[holder].clone().oneshot(held));
+        probe.until_runs(runs + 1).await;
+        let waiting = tokio::spawn(apps[waiter].clone().oneshot(post("/queue", "ann").request()));
+        let subscribers =
+            async || redis.get::<(String, usize)>("PUBSUB NUMSUB submit-guard:v1:wake").await.1;
+        eventually("it subscribes", async || subscribers().await > holder).await;
+        probe.open();
+        assert!(holding.await.is_ok() && waiting.await.is_ok());
+    }
     pause(50).await;
     let tasks_at_rest = Handle::current().metrics().num_alive_tasks();
 
