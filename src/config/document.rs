@@ -12,12 +12,25 @@ pub(super) fn parse(text: &str) -> Result<Table, ConfigError> {
     let table = text.parse().map_err(|error: toml::de::Error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
         let line = 1 + memchr::memchr_iter(b'\n', before).count();
-        let has_curly_quotes =
-            text.lines().nth(line - 1).is_some_and(|line| line.contains(['“', '”', '‘', '’']));
-        let hint = if has_curly_quotes { "; use straight quotes" } else { "" };
+        let hint = text
+            .lines()
+            .nth(line - 1)
+            .and_then(|line| line.chars().find_map(hint_for))
+            .unwrap_or_default();
         ConfigError::Syntax { line, problem: format!("{}{hint}", error.message()) }
     })?;
     Ok(normalise(table, "")?)
+}
+
+/// Characters that come with pasted text, and look like ones that TOML allows.
+fn hint_for(character: char) -> Option<&'static str> {
+    match character {
+        '“' | '”' | '‘' | '’' => Some("; use straight quotes"),
+        '\u{a0}' | '\u{2000}'..='\u{200d}' | '\u{202f}' | '\u{3000}' => {
+            Some("; the line has a non-breaking or invisible space, so type it again")
+        }
+        _ => None,
+    }
 }
 
 /// Lets names be typed in any letter case, and with hyphens. `section` is empty or ends in a dot.

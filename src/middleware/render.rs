@@ -67,7 +67,7 @@ fn page(refusal: &Refusal) -> String {
     let (heading, advice) = match refusal.code() {
         RefusalCode::InFlight => (
             "We’re still working on it",
-            "Your earlier request is being processed. There is no need to send it again.",
+            "An earlier request is still being processed, so this one was not. Please give it a moment to finish.",
         ),
         RefusalCode::AlreadySubmitted => (
             "We already have this",

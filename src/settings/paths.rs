@@ -19,8 +19,8 @@ impl<T> Paths<T> {
             "must start with a slash".into()
         } else if pattern.split('/').any(|segment| segment.starts_with([':', '*'])) {
             "must put parameters in braces, as in /orders/{id} or /internal/{*rest}".into()
-        } else if pattern.contains(['?', '#', ' ']) {
-            "must be a path alone, with no query, fragment or space".into()
+        } else if pattern.contains(|c: char| !c.is_ascii_graphic() || matches!(c, '?' | '#')) {
+            "must be a path as clients send it: percent-encoded, with no query or fragment".into()
         } else {
             let tree = self.trees[usize::from(pattern.contains("{*"))].get_or_insert_default();
             match tree.insert(pattern, value) {

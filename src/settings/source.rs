@@ -47,8 +47,8 @@ pub(crate) enum Origin {
 impl Source {
     /// The cookie of this name.
     pub fn cookie(name: &str) -> Self {
-        if name.contains([';', '=', ' ']) {
-            let problem = "give the cookie's name alone, as in cookie:session";
+        if name.contains(|c: char| !c.is_ascii_graphic() || matches!(c, ';' | '=')) {
+            let problem = "give the cookie's name alone, in ASCII, as in cookie:session";
             return Self::new(format!("cookie:{name}"), Origin::Invalid(problem));
         }
         Self::named("cookie", name, Origin::Cookie)

@@ -65,6 +65,9 @@ async fn mistakes_name_the_setting_and_say_what_to_do() {
         (with("TTL = \"1s\"\nttl = \"2s\""), "guard.ttl: it is set twice"),
         (with("ttl = “5s”"), "at line 5"),
         (with("ttl = “5s”"), "use straight quotes"),
+        (with("ttl\u{a0}= \"5s\""), "non-breaking or invisible space"),
+        (with("exclude = \"/café\""), "percent-encoded"),
+        (identity("\"cookie:session\u{200b}\"", ""), "session\\u{200b}"),
         (with("[gaurd]"), "gaurd: unknown at the top level"),
         (
             identity("[\"session\"]", ""),

@@ -185,3 +185,25 @@ async fn three_busy_instances_all_get_turns() {
         assert!((0..3).all(|instance| window.contains(&instance)), "{turns:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn lost_waits_while_the_lease_holds_and_the_renewal_task_ends_with_its_locks() {
+    let tasks = Handle::current().metrics().num_alive_tasks();
+    let lease = Locks::new(MemoryStore::new()).lock("a").await.unwrap();
+    assert!(tokio::time::timeout(ms(60_000), lease.lost()).await.is_err());
+    drop(lease);
+    pause(1).await;
+    assert_eq!(Handle::current().metrics().num_alive_tasks(), tasks);
+}
+
+#[tokio::test]
+async fn a_lease_is_not_renewed_just_because_another_is_due() {
+    let redis = Redis::start().await;
+    let long = Locks::new(redis.store().await).with_ttl(ms(60_000)).unwrap();
+    let _leases = (
+        long.lock("long").await.unwrap(),
+        long.clone().with_ttl(ms(150)).unwrap().lock("short").await.unwrap(),
+    );
+    pause(500).await;
+    assert!(long.holder("long").await.unwrap().unwrap().expires_in <= ms(59_510));
+}

@@ -13,6 +13,7 @@ mod format;
 mod guard;
 mod keys;
 mod leases;
+mod lines;
 mod locks;
 mod orders;
 mod outages;

@@ -69,7 +69,7 @@ async fn browsers_and_htmx_get_a_page_that_invites_no_submit() {
             is_page,
             "{value}"
         );
-        assert_eq!(answer.text().contains("no need to send it again"), is_page);
+        assert_eq!(answer.text().contains("give it a moment to finish"), is_page);
         assert!(
             answer.status == 409
                 && !["<form", "<a ", "<button"].iter().any(|tag| answer.text().contains(tag))

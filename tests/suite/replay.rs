@@ -237,3 +237,13 @@ async fn a_queued_duplicate_is_treated_as_a_new_arrival() {
         (200, 6)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_answer_is_not_replayed_by_an_instance_that_rejects() {
+    let (store, probe) = (MemoryStore::new(), Arc::<Probe>::default());
+    let replaying = replay(probe.builder(store.clone())).max_wait(ms(0));
+    let [old, new] = [replaying, probe.builder(store).remember(ms(5000))]
+        .map(|guard| probe.router().layer(guard.build().unwrap()));
+    assert_eq!(post("/orders", "ann").call(&old).await.gist(), "200");
+    assert_eq!(post("/orders", "ann").call(&new).await.gist(), "409 already_submitted");
+}
