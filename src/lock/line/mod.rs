@@ -1,5 +1,8 @@
 //! Rivals for one lock in this process. They stand in line, and only the first talks to the store.
 
+mod place;
+mod turn;
+
 use std::{
     collections::{BTreeMap, hash_map},
     fmt,
@@ -9,13 +12,11 @@ use std::{
 use bytes::Bytes;
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::{
-    sync::oneshot,
-    time::{Instant, timeout_at},
-};
+use tokio::sync::oneshot;
 
+pub(super) use self::{place::Place, turn::Turn};
 use super::{Claim, Locker, Manner, Miss, WaitsFor, tenure::Tenure};
-use crate::store::{Name, StoreError};
+use crate::store::Name;
 
 const SHARDS: usize = 32;
 
@@ -182,115 +183,5 @@ impl Lines {
 impl fmt::Debug for Lines {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lines").field("len", &self.len()).finish()
-    }
-}
-
-/// A place behind the front. Dropping it leaves the line.
-pub(super) struct Place<'a> {
-    locker: &'a Locker,
-    lock: Name,
-    ticket: u64,
-    called: oneshot::Receiver<Result<Turn, Miss>>,
-}
-
-impl Place<'_> {
-    pub(super) async fn wait(mut self, deadline: Option<Instant>) -> Result<Turn, Miss> {
-        if let Some(deadline) = deadline {
-            if let Ok(Ok(call)) = timeout_at(deadline, &mut self.called).await {
-                return call;
-            }
-            // Until the store has answered there may be no holder at all, only an outage.
-            let lines = &self.locker.lines;
-            if lines.shard(self.lock).lines.get(&self.lock).is_some_and(|line| line.is_contended) {
-                return Err(Miss::TimedOut);
-            }
-            self.lose_patience();
-        }
-        (&mut self.called).await.unwrap_or(Err(Miss::TimedOut))
-    }
-
-    fn lose_patience(&self) {
-        let mut shard = self.locker.lines.shard(self.lock);
-        let Some(line) = shard.lines.get_mut(&self.lock) else { return };
-        if let Some(mut waiter) = line.remove(self.ticket).filter(|_| !line.is_contended) {
-            waiter.manner.waits_for = WaitsFor::Nobody;
-            line.choosy += 1;
-            line.waiters.insert(self.ticket, waiter);
-        }
-    }
-}
-
-impl Drop for Place<'_> {
-    fn drop(&mut self) {
-        if let Some(line) = self.locker.lines.shard(self.lock).lines.get_mut(&self.lock) {
-            line.remove(self.ticket);
-        }
-    }
-}
-
-/// The front of a line: the right to ask the store for the lock, and then to hold it.
-/// Dropping it calls the next in line.
-#[derive(Debug)]
-pub(super) struct Turn {
-    pub(super) locker: Arc<Locker>,
-    lock: Name,
-    pub(super) ticket: u64,
-    /// The last ticket issued before this turn began. What the store tells this turn is no older
-    /// than those arrivals; anyone later may have seen a release since, and must ask again.
-    speaks_for: u64,
-    /// Whether it got here by waiting out a holder.
-    pub(super) has_waited: bool,
-}
-
-impl Turn {
-    fn update(&self, change: impl FnOnce(&mut Line)) {
-        let mut shard = self.locker.lines.shard(self.lock);
-        shard.lines.get_mut(&self.lock).filter(|line| line.front == self.ticket).map(change);
-    }
-
-    /// This turn now holds the lock: in the store, or without a tenure in this process alone.
-    pub(super) fn hold(&self, note: Bytes, tenure: Option<Arc<Tenure>>) {
-        self.update(|line| {
-            line.turn_away(&note, u64::MAX);
-            (line.holder, line.tenure, line.front_waits) = (Some(note), tenure, false);
-        });
-    }
-
-    /// This turn will wait for a holder elsewhere.
-    pub(super) fn wait_for(&self, holder: &Bytes) {
-        self.update(|line| {
-            line.turn_away(holder, u64::MAX);
-            (line.holder, line.front_waits) = (Some(holder.clone()), true);
-        });
-    }
-
-    /// This turn met a holder elsewhere, and is leaving.
-    pub(super) fn share_busy(&self, holder: &Bytes) {
-        self.update(|line| line.turn_away(holder, self.speaks_for));
-    }
-
-    /// A record stopped this turn, so it stops those with the same note who came before it asked.
-    pub(super) fn share_record(&self, note: &Bytes, record: &Bytes) {
-        self.update(|line| {
-            let miss = Miss::Found(record.clone());
-            line.dismiss(&miss, |ticket, waiter| ticket <= self.speaks_for && waiter.note == note);
-        });
-    }
-
-    /// The attempt that all in line were waiting on has ended this way.
-    pub(super) fn share_ending(&self, ending: &Miss) {
-        self.update(|line| line.dismiss(ending, |_, _| true));
-    }
-
-    /// One outage answers the whole line, so that nobody waits out several timeouts.
-    pub(super) fn share_outage(&self, error: &StoreError) {
-        let miss = Miss::Store(error.clone());
-        self.update(|line| line.dismiss(&miss, |_, waiter| !waiter.manner.survives_outage));
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        Lines::pass_on(&self.locker, self.lock, self.ticket);
     }
 }

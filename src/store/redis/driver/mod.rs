@@ -1,5 +1,8 @@
 //! The task behind one connection. It gathers jobs into batches and answers each in time.
 
+mod deadlines;
+mod recovery;
+
 use std::{
     collections::VecDeque,
     mem,
@@ -16,7 +19,7 @@ use futures_util::{
     future::{BoxFuture, OptionFuture},
     stream::FuturesOrdered,
 };
-use redis::{RedisResult, Value};
+use redis::{RedisResult, Value, aio::ConnectionLike};
 use tokio::{
     sync::mpsc::UnboundedReceiver,
     time::{Instant, sleep_until},
@@ -29,7 +32,7 @@ use super::{
     node::Server,
     verdict::{Trouble, Verdict},
 };
-use crate::store::{Op, StoreError, StoreErrorKind};
+use crate::store::StoreError;
 
 /// Past this, a batch saves little more, and Redis may as well start on it while the next is built.
 const USUAL_BATCH_JOBS: usize = 64;
@@ -149,10 +152,6 @@ impl Driver {
         self.ready.push_back(job);
     }
 
-    fn wake_by(&mut self, time: Instant) {
-        self.alarm = Some(self.alarm.map_or(time, |alarm| alarm.min(time)));
-    }
-
     /// Takes the jobs that have left off the lane's load, and returns how many remain.
     fn recount(&mut self) -> usize {
         let sent: usize = self.sent.iter().map(|batch| batch.jobs.len()).sum();
@@ -204,7 +203,6 @@ impl Driver {
             let (batch, pipeline) = Batch::new(jobs, extras, &self.server, link.id);
             let (mut connection, count) = (link.connection.clone(), pipeline.len());
             self.replies.push_back(Box::pin(async move {
-                use redis::aio::ConnectionLike;
                 connection.req_packed_commands(&pipeline, 0, count).await
             }));
             self.sent.push_back(batch);
@@ -277,109 +275,5 @@ impl Driver {
             }
         });
         if is_primary { self.failures = 0 } else { self.hang_up() }
-    }
-
-    fn recover(&mut self, mut job: Job, trouble: Trouble, error: StoreError) {
-        let history = job.history_mut();
-        history.tries = history.tries.saturating_add(1);
-        history.is_asking = false;
-        history.last_error = Some(error.clone());
-        // A couple of redirects are routine. More mean that the nodes disagree for now.
-        let is_routine = history.tries <= 2;
-        match (trouble, self.server.cluster()) {
-            (Trouble::Redirect { address, is_final }, Some(cluster)) => {
-                if is_final && !is_routine {
-                    cluster.refresh_soon();
-                    return self.delay(job.retry());
-                }
-                job.retry()
-                    .into_iter()
-                    .for_each(|job| cluster.redirect(job, &self.server, &address, is_final));
-            }
-            (Trouble::ScriptsFlushed, _) => {
-                self.must_load_scripts = true;
-                if is_routine { self.ready.extend(job.retry()) } else { self.delay(job.retry()) }
-            }
-            (Trouble::NotPrimary, _) => job.retry().into_iter().for_each(|job| self.reroute(job)),
-            (Trouble::Brief, _) => {
-                self.server.suspect();
-                self.delay(job.retry());
-            }
-            (Trouble::Lasting, _) => self.delay(job.fail(&error)),
-            (Trouble::Permanent | Trouble::Redirect { .. }, _) => {
-                let is_release = matches!(job.op, Op::Release(_));
-                self.ready.extend(job.fail(&error).filter(|_| !is_release));
-            }
-        }
-    }
-
-    fn delay(&mut self, job: Option<Job>) {
-        let Some(job) = job else { return };
-        let tries = job.history().map_or(0, |past| past.tries);
-        // A caller is waiting on the first few tries, so they stay close together.
-        let due = Instant::now() + backoff(if job.is_awaited() { tries.min(3) } else { tries });
-        self.wake_by(due);
-        self.delayed.push((due, job));
-    }
-
-    /// Queues a job wherever its tag belongs by now.
-    fn reroute(&mut self, job: Job) {
-        match self.server.cluster() {
-            Some(cluster) => cluster.push(job),
-            None => self.enqueue(job),
-        }
-    }
-
-    /// Passes a retired Cluster node's jobs on to its successors.
-    fn hand_back(mut self) {
-        self.hang_up();
-        if let Some(cluster) = self.server.cluster() {
-            let delayed = self.delayed.into_iter().map(|(_, job)| job);
-            self.ready.into_iter().chain(delayed).for_each(|job| cluster.push(job));
-        }
-    }
-
-    /// Answers overdue jobs, gives up on a silent connection, and sets the next alarm.
-    fn sweep(&mut self) {
-        let now = Instant::now();
-        self.alarm = None;
-        if self.sent.front().is_some_and(|batch| batch.sent_at + self.timeout <= now) {
-            tracing::warn!(target: "submit_guard", "Redis has gone silent; reconnecting");
-            self.hang_up();
-        }
-
-        // Jobs that are nearly due go too, so that a stalled queue is swept only now and then.
-        let horizon = now + self.timeout / 100;
-        let timeout = humantime::format_duration(self.timeout);
-        let silence = StoreError::new(
-            StoreErrorKind::Timeout,
-            format!("Redis did not answer within {timeout}"),
-        );
-        let mut next = self.sent.front().map(|batch| batch.sent_at + self.timeout);
-        let mut expire = |job: &mut Job| {
-            let Some(deadline) = job.deadline.filter(|_| job.is_awaited()) else { return };
-            if deadline <= horizon {
-                let cause = job.history().and_then(|past| past.last_error.as_ref());
-                job.answer(Err(cause.unwrap_or(&silence).clone()));
-            } else {
-                next = Some(next.map_or(deadline, |next| next.min(deadline)));
-            }
-        };
-        self.sent.iter_mut().flat_map(|batch| &mut batch.jobs).for_each(&mut expire);
-        self.ready.iter_mut().for_each(&mut expire);
-        self.delayed.iter_mut().for_each(|(_, job)| expire(job));
-        self.alarm = next;
-
-        self.ready = mem::take(&mut self.ready).into_iter().filter_map(Job::retry).collect();
-        for (due, job) in mem::take(&mut self.delayed) {
-            match job.retry() {
-                Some(job) if due <= now + backoff(1) / 2 => self.reroute(job),
-                Some(job) => {
-                    self.wake_by(due);
-                    self.delayed.push((due, job));
-                }
-                None => {}
-            }
-        }
     }
 }
