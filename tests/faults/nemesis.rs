@@ -82,6 +82,10 @@ impl Topology {
 
     /// Returns once the fault is over.
     pub(crate) async fn inject(&mut self, fault: Fault, apps: &mut Apps, random: &mut Rng) {
+        if matches!(fault, Fault::FailOver | Fault::KillPrimary | Fault::Reshard) {
+            // Other faults can set off a failover of their own.
+            self.settle().await;
+        }
         let (app, primary) =
             (random.usize(..3), random.choice(self.with_role(true).await).unwrap());
         let server = &self.servers()[primary];
@@ -132,19 +136,31 @@ impl Topology {
         }
     }
 
-    /// Waits for a replica to be in sync afterwards: Redis cannot promise to keep what none has.
+    /// Waits until each primary has its replica: Redis cannot promise to keep what none has.
+    async fn settle(&self) {
+        match self {
+            Self::Single(..) => {}
+            Self::Cluster(cluster) => cluster.settle().await,
+            Self::Sentinel(Sentinels { servers: [a, b], .. }) => {
+                eventually("one follows the other", async || {
+                    a.has_replica().await || b.has_replica().await
+                })
+                .await;
+            }
+        }
+        // The apps look for replicas once a second.
+        pause(1200).await;
+    }
+
     async fn rearrange(&mut self, fault: Fault, primary: usize, random: &mut Rng) {
         let replicas = self.with_role(false).await;
         match (&mut *self, fault) {
-            (Self::Sentinel(sentinels), _) => {
-                sentinels.fail_over().await;
-                let successor = &sentinels.servers[replicas[0]];
-                eventually("the old primary follows", async || successor.has_replica().await).await;
-            }
+            (Self::Sentinel(sentinels), _) => sentinels.fail_over().await,
             (Self::Cluster(cluster), Fault::FailOver) => {
                 let successor = &cluster.nodes[random.choice(replicas).unwrap()];
-                successor.run("CLUSTER FAILOVER").await;
-                eventually("the replica is promoted", async || successor.is_primary().await).await;
+                while successor.try_run::<()>("CLUSTER FAILOVER").await.is_ok() {
+                    pause(1000).await;
+                }
             }
             (Self::Cluster(cluster), Fault::KillPrimary) => {
                 cluster.nodes[primary].stop();
@@ -164,10 +180,6 @@ impl Topology {
             }
             (Self::Single(..), _) => unreachable!(),
         }
-        if let Self::Cluster(cluster) = self {
-            cluster.settle().await;
-        }
-        // The apps look for replicas once a second.
-        pause(1200).await;
+        self.settle().await;
     }
 }

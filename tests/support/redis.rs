@@ -85,7 +85,12 @@ impl Redis {
     /// Runs a command whose words are separated by spaces.
     pub async fn try_run<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
         let words: Vec<_> = command.split(' ').collect();
-        redis::Cmd::new().arg(words).query_async(&mut self.connection().await?).await
+        loop {
+            match redis::Cmd::new().arg(&words).query_async(&mut self.connection().await?).await {
+                Err(error) if error.code() == Some("LOADING") => super::pause(20).await,
+                result => return result,
+            }
+        }
     }
 
     pub async fn get<T: FromRedisValue>(&self, command: &str) -> T {
