@@ -74,7 +74,9 @@ pub(crate) enum Miss {
 }
 
 /// All of one instance's dealings with the locks in a store.
+/// Aligned away from its `Arc`'s counts, which every request writes to.
 #[derive(Debug)]
+#[repr(align(128))]
 pub(crate) struct Locker {
     store: Arc<dyn Backend>,
     lines: Lines,

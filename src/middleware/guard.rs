@@ -30,7 +30,9 @@ impl fmt::Debug for Hooks {
     }
 }
 
+/// Aligned away from its `Arc`'s counts, which every request writes to.
 #[derive(Debug)]
+#[repr(align(128))]
 pub(super) struct Guard {
     pub(super) rules: Rules,
     pub(super) locker: Arc<Locker>,

@@ -1,12 +1,6 @@
 //! How locks, records and attempts are named. All of it is part of the data format.
 
-use std::{
-    hash::Hash,
-    sync::{
-        LazyLock,
-        atomic::{AtomicU64, Ordering},
-    },
-};
+use std::{cell::Cell, hash::Hash};
 
 use sha2::{Digest as _, Sha256};
 
@@ -113,13 +107,15 @@ impl Key {
 pub(crate) struct Token(pub(crate) [u8; 16]);
 
 impl Token {
+    /// Each thread counts up from a random start.
     pub(crate) fn unique() -> Self {
-        static START: LazyLock<u128> = LazyLock::new(|| {
-            let mut bytes = [0; 16];
-            getrandom::fill(&mut bytes).expect("the operating system supplies random bytes");
-            u128::from_be_bytes(bytes)
-        });
-        static ISSUED: AtomicU64 = AtomicU64::new(0);
-        Self(START.wrapping_add(ISSUED.fetch_add(1, Ordering::Relaxed).into()).to_be_bytes())
+        thread_local! {
+            static NEXT: Cell<u128> = {
+                let mut bytes = [0; 16];
+                getrandom::fill(&mut bytes).expect("the operating system supplies random bytes");
+                Cell::new(u128::from_be_bytes(bytes))
+            };
+        }
+        Self(NEXT.replace(NEXT.get().wrapping_add(1)).to_be_bytes())
     }
 }

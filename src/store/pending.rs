@@ -31,7 +31,7 @@ impl Future for Pending {
             Self::Sent(receiver) => std::task::ready!(Pin::new(receiver).poll(cx)).ok(),
         };
         Poll::Ready(outcome.unwrap_or_else(|| {
-            let message = "the tokio runtime that first used this store has shut down";
+            let message = "the tokio runtime that ran this operation has shut down";
             Err(StoreError::new(StoreErrorKind::Unreachable, message))
         }))
     }

@@ -237,3 +237,13 @@ async fn a_lazy_store_starts_while_redis_is_down() {
     redis.restart().await;
     assert!(locks.try_lock("a").await.is_ok());
 }
+
+#[test]
+fn a_store_reconnects_in_each_runtime_that_uses_it() {
+    let runtime = || tokio::runtime::Runtime::new().unwrap();
+    let redis = runtime().block_on(Redis::start());
+    let locks = Locks::new(RedisOptions::url(redis.url()).connect_lazy().unwrap());
+    for _ in 0..2 {
+        assert_eq!(runtime().block_on(locks.run("a", |_| async {})), Ok(()));
+    }
+}

@@ -11,6 +11,7 @@ mod connector;
 mod driver;
 mod format;
 mod job;
+mod lane;
 mod node;
 mod options;
 mod replicas;

@@ -3,16 +3,7 @@
 mod deadlines;
 mod recovery;
 
-use std::{
-    collections::VecDeque,
-    mem,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-    time::Duration,
-};
+use std::{collections::VecDeque, mem, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt, StreamExt,
@@ -20,15 +11,13 @@ use futures_util::{
     stream::FuturesOrdered,
 };
 use redis::{RedisResult, Value, aio::ConnectionLike};
-use tokio::{
-    sync::mpsc::UnboundedReceiver,
-    time::{Instant, sleep_until},
-};
+use tokio::time::{Instant, sleep_until};
 
 use super::{
     batch::{Batch, Extras},
     connector::Link,
     job::Job,
+    lane::Inbox,
     node::Server,
     verdict::{Trouble, Verdict},
 };
@@ -70,14 +59,10 @@ pub(super) struct Driver {
     replies: FuturesOrdered<BoxFuture<'static, RedisResult<Vec<Value>>>>,
     /// When to look next for overdue jobs. One timer serves all of them.
     alarm: Option<Instant>,
-
-    load: Arc<AtomicUsize>,
-    /// The part of `load` that has left the inbox.
-    counted: usize,
 }
 
 impl Driver {
-    pub(super) fn new(server: Arc<Server>, load: Arc<AtomicUsize>, is_for_renewals: bool) -> Self {
+    pub(super) fn new(server: Arc<Server>, is_for_renewals: bool) -> Self {
         Self {
             timeout: server.context.settings.timeout,
             patience: server.context.settings.timeout * 49 / 50,
@@ -93,20 +78,31 @@ impl Driver {
             sent: VecDeque::new(),
             replies: FuturesOrdered::new(),
             alarm: None,
-            load,
-            counted: 0,
         }
     }
 
-    pub(super) async fn run(mut self, mut inbox: UnboundedReceiver<Job>) {
+    pub(super) async fn run(mut self, inbox: Inbox) {
         let mut timer = pin!(sleep_until(Instant::now()));
-        // Once the node is dropped, its last jobs get one more timeout.
-        let mut last_call = None;
+        // Once the node is dropped, its last jobs get a little longer.
+        let (mut arrivals, mut last_call) = (Vec::new(), None);
         loop {
-            self.dispatch();
-            if self.recount() == 0 && last_call.is_some() {
-                return;
+            let is_open = inbox.collect(&mut arrivals, self.unfinished());
+            if !arrivals.is_empty() {
+                let deadline = Instant::now() + self.patience;
+                for mut job in arrivals.drain(..) {
+                    job.deadline.get_or_insert(deadline);
+                    self.enqueue(job);
+                }
             }
+            if !is_open {
+                let now = Instant::now();
+                let last_call = *last_call.get_or_insert(now + self.timeout * 2);
+                if self.unfinished() == 0 || now >= last_call {
+                    return self.hand_back();
+                }
+                self.wake_by(last_call);
+            }
+            self.dispatch();
             if let Some(alarm) = self.alarm.filter(|alarm| *alarm != timer.deadline()) {
                 timer.as_mut().reset(alarm);
             }
@@ -114,35 +110,11 @@ impl Driver {
                 biased;
                 Some(replies) = self.replies.next() => self.land(replies),
                 Some(link) = OptionFuture::from(self.connecting.as_mut()) => self.connected(link),
-                () = &mut timer, if self.alarm.is_some() => {
-                    self.sweep();
-                    if last_call.is_some_and(|last_call| Instant::now() >= last_call) {
-                        return self.hand_back();
-                    }
-                    last_call.into_iter().for_each(|last_call| self.wake_by(last_call));
-                }
-                job = inbox.recv(), if last_call.is_none() => match job {
-                    Some(job) => {
-                        self.accept(job, Instant::now());
-                        // Under load, let the other runnable tasks add their jobs to this batch.
-                        if !self.sent.is_empty() {
-                            tokio::task::yield_now().await;
-                        }
-                    }
-                    None => self.wake_by(*last_call.insert(Instant::now() + self.timeout * 2)),
-                },
-            }
-            let mut now = None;
-            while let Ok(job) = inbox.try_recv() {
-                self.accept(job, *now.get_or_insert_with(Instant::now));
+                () = &mut timer, if self.alarm.is_some() => self.sweep(),
+                // Under load, let the other runnable tasks add their jobs to this batch.
+                () = inbox.changed() => if !self.sent.is_empty() { tokio::task::yield_now().await },
             }
         }
-    }
-
-    fn accept(&mut self, mut job: Job, now: Instant) {
-        job.deadline.get_or_insert(now + self.patience);
-        self.counted += 1;
-        self.enqueue(job);
     }
 
     fn enqueue(&mut self, job: Job) {
@@ -152,12 +124,9 @@ impl Driver {
         self.ready.push_back(job);
     }
 
-    /// Takes the jobs that have left off the lane's load, and returns how many remain.
-    fn recount(&mut self) -> usize {
+    fn unfinished(&self) -> usize {
         let sent: usize = self.sent.iter().map(|batch| batch.jobs.len()).sum();
-        let held = self.ready.len() + self.delayed.len() + sent;
-        self.load.fetch_sub(mem::replace(&mut self.counted, held) - held, Ordering::Relaxed);
-        held
+        self.ready.len() + self.delayed.len() + sent
     }
 
     fn dispatch(&mut self) {

@@ -62,7 +62,9 @@ impl Driver {
 
     /// Passes a retired Cluster node's jobs on to its successors.
     pub(super) fn hand_back(mut self) {
-        self.hang_up();
+        if !self.sent.is_empty() {
+            self.hang_up();
+        }
         if let Some(cluster) = self.server.cluster() {
             let delayed = self.delayed.into_iter().map(|(_, job)| job);
             self.ready.into_iter().chain(delayed).for_each(|job| cluster.push(job));
