@@ -30,7 +30,7 @@ impl Hold {
     ) -> Self {
         let tenure = Arc::new(Tenure::new(acquire, asked_at, fence, turn.ticket));
         turn.hold(acquire.note.clone(), Some(Arc::clone(&tenure)));
-        Renewer::expect(&turn.locker, asked_at + acquire.ttl / 3);
+        Renewer::expect(&turn.locker, Tenure::renewal_due(asked_at, acquire.ttl));
         Self {
             turn,
             tenure: Ok(tenure),

@@ -36,9 +36,14 @@ struct State {
 impl Tenure {
     pub(super) fn new(acquire: &Acquire, asked_at: Instant, fence: u64, ticket: u64) -> Self {
         let Acquire { lock, token, ttl, .. } = *acquire;
-        let (valid_until, renew_at) = (asked_at + ttl, Some(asked_at + ttl / 3));
+        let (valid_until, renew_at) = (asked_at + ttl, Some(Self::renewal_due(asked_at, ttl)));
         let state = Mutex::new(State { valid_until, renew_at, is_lost: false, is_over: false });
         Self { lock, token, ttl, fence, ticket, state, loss: Notify::new() }
+    }
+
+    /// When to renew a lock that was taken or extended at `asked_at`.
+    pub(super) fn renewal_due(asked_at: Instant, ttl: Duration) -> Instant {
+        asked_at + ttl / 3
     }
 
     /// Once lost, always lost: a later renewal cannot vouch for the gap.
@@ -93,7 +98,7 @@ impl Tenure {
         let mut state = self.state.lock();
         self.check(&mut state);
         state.valid_until = asked_at + self.ttl;
-        Self::schedule(&mut state, asked_at + self.ttl / 3)
+        Self::schedule(&mut state, Self::renewal_due(asked_at, self.ttl))
     }
 
     /// The store did not answer. Returns when to try again. Trying goes on even after the local

@@ -31,17 +31,21 @@ struct State {
     is_closed: bool,
 }
 
+impl State {
+    fn load(&self) -> usize {
+        self.jobs.len() + self.taken
+    }
+}
+
 impl Lane {
     pub(super) fn load(&self) -> usize {
-        let state = self.0.state.lock();
-        state.jobs.len() + state.taken
+        self.0.state.lock().load()
     }
 
-    pub(super) fn push(&self, mut job: Job, server: &Arc<Server>) {
+    pub(super) fn push(&self, mut job: Job, server: &Arc<Server>, is_renewal: bool) {
         let is_new_acquire = matches!(job.op, Op::Acquire(_)) && job.history().is_none();
-        let is_renewal = matches!(job.op, Op::Renew { .. });
         let mut state = self.0.state.lock();
-        if is_new_acquire && state.jobs.len() + state.taken >= MAX_LOAD {
+        if is_new_acquire && state.load() >= MAX_LOAD {
             drop(state);
             let message = format!("{MAX_LOAD} operations are already waiting for Redis");
             job.answer(Err(StoreError::new(StoreErrorKind::Overloaded, message)));

@@ -59,6 +59,6 @@ impl Node {
         let is_renewal = matches!(job.op, Op::Renew { .. });
         // One tag keeps to one lane, so the operations on a lock stay in order.
         let work_lane = 1 + usize::from(job.op.lock().tag) % (self.lanes.len() - 1);
-        self.lanes[if is_renewal { 0 } else { work_lane }].push(job, &self.server);
+        self.lanes[if is_renewal { 0 } else { work_lane }].push(job, &self.server, is_renewal);
     }
 }
