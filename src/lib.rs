@@ -68,18 +68,22 @@ pub use deadpool_redis;
 
 pub use self::{
     config::{Config, ConfigError},
-    lock::{Lease, LeaseView, LockError, LockHolder, Locks, Released, ShutdownError},
+    lock::{Lease, LockError, LockHolder, Locks, Released, RunError, ShutdownError},
     middleware::{
-        Builder, Event, EventKind, Refusal, RefusalCode, ResponseFuture, Retryable, SubmitGuard,
-        SubmitGuardLayer,
+        Builder, Event, EventKind, LeaseView, Refusal, RefusalCode, ResponseFuture, Retryable,
+        SubmitGuard, SubmitGuardLayer,
     },
     settings::{
         Anonymous, Fingerprint, IdempotencyKey, Identity, LockBy, Mode, OnDisconnect, OnDuplicate,
-        OnStoreError, ReplicaAck, Route, SettingError, Source,
+        OnStoreError, RedisOptions, ReplicaAck, Route, SettingError, Source,
     },
-    store::{MemoryStore, RedisOptions, RedisStore, Store, StoreError, StoreErrorKind},
-    submission::{Forgotten, InvalidReference, Reference, SubmissionState},
+    store::{Forgotten, MemoryStore, RedisStore, Store, StoreError, StoreErrorKind},
+    submission::{InvalidReference, Reference, SubmissionState},
 };
+
+/// Lets the tests' shared support name this crate from inside it.
+#[cfg(test)]
+extern crate self as submit_guard;
 
 /// Compiles and runs the snippets in the README and the manual.
 #[cfg(doctest)]

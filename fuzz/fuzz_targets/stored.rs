@@ -6,19 +6,15 @@
 
 #[path = "../../src/middleware/answer.rs"]
 mod answer;
-#[path = "../../src/store/redis/format.rs"]
+#[path = "../../src/store/redis/protocol/format.rs"]
 mod format;
 #[path = "../../src/store/name.rs"]
 mod name;
-#[path = "../../src/store/op.rs"]
-mod op;
 #[path = "../../src/submission/record.rs"]
 mod record;
 
-use self::name::{Key, Name, Token};
-
 mod store {
-    pub(crate) use crate::{name::*, op::*};
+    pub(crate) use crate::name::*;
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

@@ -61,7 +61,9 @@ impl Config {
     /// If the store's settings are bad, or it cannot be reached and `store.lazy` is not set.
     pub async fn into_builder(self) -> Result<Builder, ConfigError> {
         let store = match self.store {
-            StoreChoice::Memory => backend_of(MemoryStore::new()),
+            StoreChoice::Memory { max_memory } => {
+                backend_of(MemoryStore::with_max_memory(max_memory))
+            }
             StoreChoice::Redis { options, is_lazy: true } => backend_of(options.connect_lazy()?),
             StoreChoice::Redis { options, is_lazy: false } => backend_of(options.connect().await?),
         };

@@ -1,5 +1,7 @@
 //! The file's names, and which value each of them takes.
 
+use std::{path::PathBuf, time::Duration};
+
 use toml::{Table, Value};
 
 use super::{
@@ -7,30 +9,18 @@ use super::{
     value::{self, Read},
 };
 use crate::{
-    settings::{Endpoint, Overrides, Route, SettingError, StoreSettings},
-    store::RedisOptions,
+    settings::{
+        Endpoint, Overrides, RedisOptions, ReplicaAck, Route, SettingError, StoreSettings,
+        guard_settings, store_settings,
+    },
+    store::MemoryStore,
 };
 
 pub(super) const ENDPOINTS: [&str; 3] = ["url", "cluster", "sentinel"];
-const STORE_NAMES: [&str; 13] = [
-    "url",
-    "cluster",
-    "sentinel",
-    "prefix",
-    "timeout",
-    "connect_timeout",
-    "pool_size",
-    "lazy",
-    "replica_ack",
-    "username",
-    "password",
-    "database",
-    "ca_file",
-];
 
 #[derive(Clone, Debug)]
 pub(super) enum StoreChoice {
-    Memory,
+    Memory { max_memory: usize },
     Redis { options: Box<RedisOptions>, is_lazy: bool },
 }
 
@@ -82,60 +72,53 @@ fn read_overrides(table: &Table) -> Result<Overrides, SettingError> {
     Ok(overrides)
 }
 
-fn set_override(to: &mut Overrides, name: &str, value: &Value) -> Read<()> {
-    match name {
-        "mode" => to.mode = Some(value::choice(value)?),
-        "identity" => to.identity = Some(value::source(value)?),
-        "methods" => to.methods = Some(value::words(value)?),
-        "exclude" => to.exclude = value::items_starting(value, "/")?,
-        "lock_by" => to.lock_by = Some(value::parsed(value)?),
-        "ttl" => to.ttl = Some(value::duration(value)?),
-        "status" => to.status = Some(value::number(value, "409 or 429")?),
-        "anonymous" => to.anonymous = Some(value::choice(value)?),
-        "on_store_error" => to.on_store_error = Some(value::choice(value)?),
-        "on_disconnect" => to.on_disconnect = Some(value::choice(value)?),
-        "finish_timeout" => to.finish_timeout = Some(value::duration(value)?),
-        "on_duplicate" => to.on_duplicate = Some(value::choice(value)?),
-        "max_wait" => to.max_wait = Some(value::duration(value)?),
-        "remember" => to.remember = Some(value::duration(value)?),
-        "idempotency_key" => to.idempotency_key = Some(value::choice(value)?),
-        "idempotency_from" => to.idempotency_from = Some(value::source(value)?),
-        "retention" => to.retention = Some(value::duration(value)?),
-        "retry_failed" => to.retry_failed = Some(value::boolean(value)?),
-        "fingerprint" => to.fingerprint = Some(value::choice(value)?),
-        "max_request_body" => to.max_request_body = Some(value::size(value)?),
-        "max_stored_response" => to.max_stored_response = Some(value::size(value)?),
-        "max_waiters" => to.max_waiters = Some(value::number(value, "a whole number from 1")?),
-        "max_buffered" => to.max_buffered = Some(value::size(value)?),
-        _ => return Err(unknown(Overrides::NAMES)),
-    }
-    Ok(())
+macro_rules! set_override {
+    ($($(#[$doc:meta])+ $name:ident: $type:ty = $default:expr, $read:ident, $check:expr;)+) => {
+        fn set_override(to: &mut Overrides, name: &str, value: &Value) -> Read<()> {
+            match name {
+                "identity" => to.identity = Some(value::source(value)?),
+                "methods" => to.methods = Some(value::words(value)?),
+                "exclude" => to.exclude = value::items_starting(value, "/")?,
+                "lock_by" => to.lock_by = Some(value::parsed(value)?),
+                $(stringify!($name) => to.$name = Some(value::$read(value)?),)+
+                _ => return Err(unknown(Overrides::NAMES)),
+            }
+            Ok(())
+        }
+    };
 }
+guard_settings!(set_override);
+
+macro_rules! set_store {
+    ($($(#[$doc:meta])+ $name:ident($given:ty) as $value:ty => $field:ty = $default:expr, $read:ident;)+) => {
+        fn set_store(to: &mut StoreSettings, name: &str, value: &Value) -> Read<()> {
+            match name {
+                $(stringify!($name) => to.$name = {
+                    let value: $value = value::$read(value)?;
+                    value.into()
+                },)+
+                _ => {
+                    let others = ["lazy", "max_memory", $(stringify!($name),)+];
+                    return Err(unknown(&[&ENDPOINTS[..], &others].concat()));
+                }
+            }
+            Ok(())
+        }
+    };
+}
+store_settings!(set_store);
 
 fn read_store(table: &Table) -> Result<StoreChoice, SettingError> {
     let (mut endpoints, mut settings, mut is_lazy) = (Vec::new(), StoreSettings::default(), false);
+    let mut max_memory = MemoryStore::DEFAULT_MAX_MEMORY;
     let mut set = |name: &str, value: &Value| -> Read<()> {
         match name {
             "url" => endpoints.push(Endpoint::Url(value::text(value)?)),
             "cluster" => endpoints.push(Endpoint::Cluster(value::items_starting(value, "redis")?)),
             "sentinel" => endpoints.push(read_sentinel(value)?),
-            "prefix" => settings.prefix = value::text(value)?,
-            "timeout" => settings.timeout = value::duration(value)?,
-            "connect_timeout" => settings.connect_timeout = value::duration(value)?,
-            "pool_size" => {
-                settings.pool_size = value::number(value, "a whole number from 1 to 64")?
-            }
             "lazy" => is_lazy = value::boolean(value)?,
-            "replica_ack" => settings.replica_ack = value::choice(value)?,
-            "username" => settings.username = Some(value::text(value)?),
-            // A secret read from a file into the environment often brings its line end along.
-            "password" => {
-                settings.password =
-                    Some(value::secret(value)?.trim_end_matches(['\r', '\n']).into())
-            }
-            "database" => settings.database = Some(value::number(value, "a whole number from 0")?),
-            "ca_file" => settings.ca_file = Some(value::text(value)?.into()),
-            _ => return Err(unknown(&STORE_NAMES)),
+            "max_memory" => max_memory = value::size(value)?,
+            _ => set_store(&mut settings, name, value)?,
         }
         Ok(())
     };
@@ -145,7 +128,7 @@ fn read_store(table: &Table) -> Result<StoreChoice, SettingError> {
     settings.check()?;
     match (endpoints.pop(), endpoints.is_empty()) {
         (Some(Endpoint::Url(url)), true) if url.eq_ignore_ascii_case("memory") => {
-            Ok(StoreChoice::Memory)
+            Ok(StoreChoice::Memory { max_memory })
         }
         (Some(endpoint), true) => Ok(StoreChoice::Redis {
             options: Box::new(RedisOptions { endpoint, settings }),

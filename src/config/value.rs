@@ -2,8 +2,9 @@
 //!
 //! Numbers and booleans may be quoted, since the environment gives only text.
 
-use std::{str::FromStr, time::Duration};
+use std::{path::PathBuf, str::FromStr, time::Duration};
 
+use axum::http::StatusCode;
 use toml::Value;
 
 use crate::settings::{Choice, SettingError, Source};
@@ -21,12 +22,21 @@ fn refuse(value: &Value, allowed: &str) -> String {
 }
 
 /// As it was written. An error never shows the value.
-pub(super) fn secret(value: &Value) -> Read<String> {
+fn secret(value: &Value) -> Read<String> {
     value.as_str().map(Into::into).ok_or_else(|| "it must be text in quotes".into())
 }
 
 pub(super) fn text(value: &Value) -> Read<String> {
     secret(value).map(|text| text.trim().into())
+}
+
+/// A secret read from a file into the environment often brings its line end along.
+pub(super) fn password(value: &Value) -> Read<String> {
+    secret(value).map(|text| text.trim_end_matches(['\r', '\n']).into())
+}
+
+pub(super) fn path(value: &Value) -> Read<PathBuf> {
+    text(value).map(Into::into)
 }
 
 /// A list, or one item in place of a list.
@@ -85,8 +95,20 @@ pub(super) fn boolean(value: &Value) -> Read<bool> {
     scalar(value, "true or false", |text| text.to_ascii_lowercase().parse().ok())
 }
 
-pub(super) fn number<T: FromStr>(value: &Value, allowed: &str) -> Read<T> {
+fn number<T: FromStr>(value: &Value, allowed: &str) -> Read<T> {
     scalar(value, allowed, |text| text.parse().ok())
+}
+
+pub(super) fn count(value: &Value) -> Read<usize> {
+    number(value, "a whole number from 1")
+}
+
+pub(super) fn index(value: &Value) -> Read<u32> {
+    number(value, "a whole number from 0")
+}
+
+pub(super) fn status(value: &Value) -> Read<StatusCode> {
+    number(value, "409 or 429")
 }
 
 pub(super) fn duration(value: &Value) -> Read<Duration> {

@@ -1,3 +1,5 @@
+use std::fmt;
+
 use crate::store::StoreError;
 
 /// Why a lock was not taken, or not kept.
@@ -18,7 +20,36 @@ pub enum LockError {
     Store(#[from] StoreError),
 }
 
-/// The deadline of a shutdown passed with work left. What is left goes on while the runtime does.
+/// Why [`Locks::run`](crate::Locks::run) did not end well. `?` turns it into a [`LockError`].
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+pub enum RunError<T> {
+    /// The work did not start.
+    #[error(transparent)]
+    NotStarted(LockError),
+    /// The work ran to its end and gave this output, but another holder may have overlapped with it.
+    #[error("{}", LockError::Lost)]
+    Lost(T),
+}
+
+impl<T> From<RunError<T>> for LockError {
+    fn from(error: RunError<T>) -> Self {
+        match error {
+            RunError::NotStarted(error) => error,
+            RunError::Lost(_) => Self::Lost,
+        }
+    }
+}
+
+impl<T> fmt::Debug for RunError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotStarted(error) => f.debug_tuple("NotStarted").field(error).finish(),
+            Self::Lost(_) => f.debug_tuple("Lost").finish_non_exhaustive(),
+        }
+    }
+}
+
+/// The deadline of a shutdown passed with work left. What is left goes on while the process does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
     "at the deadline, {locks} locks were in use and {operations} store operations were pending"

@@ -8,16 +8,17 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    Claim, Lease, LockError, Locker, Manner, Miss, Released, ShutdownError, WaitsFor, renewer,
+    Lease, LockError, LockRequest, Locker, NotAcquired, Patience, Released, RunError,
+    ShutdownError, WaitPolicy,
 };
 use crate::{
     settings::{Policy, SettingError, check_ttl},
-    store::{Acquire, Hasher, Key, Name, Op, Reply, Store, StoreError, Token, backend_of},
+    store::{Acquire, Hasher, Key, Name, Op, Release, Store, StoreError, backend_of},
 };
 
 /// Named locks across every process that shares a store.
 ///
-/// Make one and clone it: clones share one renewal task and one queue for each name, served in
+/// Make one and clone it: clones share one queue for each name, served in
 /// order of arrival. Every call is cancel-safe.
 ///
 /// ```
@@ -86,7 +87,7 @@ impl Locks {
     /// # Errors
     /// [`LockError::Contended`] or [`LockError::Store`].
     pub async fn try_lock(&self, name: impl AsRef<str>) -> Result<Lease, LockError> {
-        self.acquire(name_of(name.as_ref()), WaitsFor::Nobody).await
+        self.acquire(name_of(name.as_ref()), WaitPolicy::Never).await
     }
 
     /// Waits for the lock, however long that takes.
@@ -94,7 +95,7 @@ impl Locks {
     /// # Errors
     /// [`LockError::Store`].
     pub async fn lock(&self, name: impl AsRef<str>) -> Result<Lease, LockError> {
-        self.acquire(name_of(name.as_ref()), WaitsFor::Anyone).await
+        self.acquire(name_of(name.as_ref()), WaitPolicy::ForAnyone).await
     }
 
     /// Waits for the lock for at most `patience`, the trip to the store included.
@@ -115,17 +116,17 @@ impl Locks {
     /// A store that fails only at the release does not cost you the output.
     ///
     /// # Errors
-    /// [`LockError::Store`] if `work` did not start, and [`LockError::Lost`] if it ran but the
-    /// lease did not last.
+    /// [`RunError::NotStarted`] if the store failed first, and [`RunError::Lost`], with the
+    /// output, if `work` ran but the lease did not last.
     pub async fn run<F: Future>(
         &self,
         name: impl AsRef<str>,
         work: impl FnOnce(Lease) -> F,
-    ) -> Result<F::Output, LockError> {
-        let lease = self.lock(name).await?;
+    ) -> Result<F::Output, RunError<F::Output>> {
+        let lease = self.lock(name).await.map_err(RunError::NotStarted)?;
         let output = work(lease.clone()).await;
         match lease.release().await {
-            Ok(Released::Lost) => Err(LockError::Lost),
+            Ok(Released::Lost) => Err(RunError::Lost(output)),
             _ => Ok(output),
         }
     }
@@ -135,13 +136,12 @@ impl Locks {
     /// # Errors
     /// If the store failed.
     pub async fn holder(&self, name: impl AsRef<str>) -> Result<Option<LockHolder>, StoreError> {
-        let lock = name_of(name.as_ref());
-        let seen = self.locker.store.submit(Op::Peek { lock, record: Key::Record(lock) }).await?;
-        Ok(seen.into_seen().holder.map(|(holder, expires_in)| LockHolder {
-            owner: String::from_utf8_lossy(&holder.note).into(),
-            fencing_token: holder.fence,
-            since: SystemTime::UNIX_EPOCH + Duration::from_micros(holder.fence),
-            expires_in,
+        let seen = self.locker.store.peek(name_of(name.as_ref())).await?;
+        Ok(seen.holder.map(|(holder, expires_in)| {
+            let fencing_token = holder.fence.unwrap_or_default();
+            let since = SystemTime::UNIX_EPOCH + Duration::from_micros(fencing_token);
+            let owner = String::from_utf8_lossy(&holder.note).into();
+            LockHolder { owner, fencing_token, since, expires_in }
         }))
     }
 
@@ -152,11 +152,11 @@ impl Locks {
     /// # Errors
     /// If the store failed.
     pub async fn force_release(&self, name: impl AsRef<str>) -> Result<bool, StoreError> {
-        let lock = name_of(name.as_ref());
-        let held_here = self.locker.lines.tenure(lock);
-        let reply = self.locker.store.submit(Op::Break { lock }).await?;
-        held_here.inspect(|tenure| renewer::displace(&self.locker, tenure));
-        Ok(reply == Reply::Done)
+        let (store, lock) = (&self.locker.store, name_of(name.as_ref()));
+        let Some((holder, _)) = store.peek(lock).await?.holder else { return Ok(false) };
+        // By its token, so that a repeat spares the next holder.
+        let release = Release::plain(Key::Lock(lock), holder.token);
+        store.call(|caller| Op::Release(release, caller)).await.map(|_| true)
     }
 
     /// Waits up to `deadline` for every lease to end and its release to reach the store.
@@ -167,20 +167,14 @@ impl Locks {
         self.locker.drain(deadline).await
     }
 
-    async fn acquire(&self, lock: Name, waits_for: WaitsFor) -> Result<Lease, LockError> {
-        let mut claim = Claim {
-            acquire: Acquire {
-                note: self.owner.clone(),
-                fenced: true,
-                ..Acquire::new(lock, Token::unique(), self.ttl)
-            },
-            manner: Manner { waits_for, survives_outage: false },
-            deadline: None,
-            max_waiters: usize::MAX,
-        };
-        match self.locker.acquire(&mut claim).await {
-            Ok(hold) => Lease::new(hold).ok_or(LockError::Contended),
-            Err(Miss::Store(error)) => Err(error.into()),
+    async fn acquire(&self, lock: Name, wait: WaitPolicy) -> Result<Lease, LockError> {
+        let acquire =
+            Acquire { note: self.owner.clone(), is_fenced: true, ..Acquire::new(lock, self.ttl) };
+        let (patience, max_waiters) = (Patience::default(), usize::MAX);
+        let request = LockRequest { acquire, wait, patience, max_waiters, survives_outage: false };
+        match self.locker.acquire(request).await {
+            Ok(guard) => Lease::new(guard).ok_or(LockError::Contended),
+            Err(NotAcquired::Store(error)) => Err(error.into()),
             Err(_) => Err(LockError::Contended),
         }
     }

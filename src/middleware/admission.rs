@@ -12,17 +12,18 @@ use tokio::time::Instant;
 use tower::Service;
 
 use super::{
-    EventKind, Refusal, RefusalCode, answer,
+    EventKind, LeaseView, Refusal, RefusalCode, answer,
     body::{Limits, read_whole},
     event::Reporter,
     guard::Guard,
+    lease_view::Scope,
     render,
     running::Running,
 };
 use crate::{
     request::{Incoming, Problem, describe},
-    settings::{Mode, OnDuplicate},
-    submission::{self, Attempt, Denial, Reason, Reference, Submission},
+    settings::{Mode, OnDuplicate, OnStoreError, Policy},
+    submission::{self, Attempt, Denial, Options, Reason, Reference, Submission},
 };
 
 pub(super) enum Decision<F, E: 'static> {
@@ -43,65 +44,78 @@ pub(super) struct Admission {
     reporter: Reporter,
     parts: Parts,
     body: Body,
+    /// The guards that the request has already passed.
+    outer: LeaseView,
+    submission: Option<Submission>,
 }
 
 impl Admission {
     pub(super) fn new(guard: &Arc<Guard>, rule: usize, parts: Parts, body: Body) -> Self {
-        Self { reporter: Reporter::new(guard, rule, &parts), parts, body }
+        let outer = parts.extensions.get().cloned().unwrap_or_default();
+        Self { reporter: Reporter::new(guard, rule, &parts), parts, body, outer, submission: None }
     }
 
-    #[expect(clippy::manual_async_fn, reason = "an `async fn` would hold its arguments twice")]
-    pub(super) fn decide<S, B>(
-        mut self,
-        mut inner: S,
-    ) -> impl Future<Output = Decision<S::Future, S::Error>>
+    pub(super) async fn decide<S, B>(mut self, mut inner: S) -> Decision<S::Future, S::Error>
     where
         S: Service<Request<Body>, Response = Response<B>, Future: Send, Error: Send>
             + Send
             + 'static,
         B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        async move {
-            let attempt = match self.admit().await {
-                Ok(attempt) => Some(attempt),
-                Err(diversion) => match self.divert(diversion) {
-                    Some(response) => return Decision::Answer(Ok(response)),
-                    None => None,
-                },
-            };
-            let failure = match poll_fn(|cx| inner.poll_ready(cx)).await {
-                Ok(()) => {
-                    let request = Request::from_parts(self.parts, self.body);
-                    return match attempt {
-                        Some(attempt) => {
-                            Decision::Run(Running::start(self.reporter, attempt, inner, request))
-                        }
-                        None => Decision::Pass(inner.call(request)),
-                    };
-                }
-                Err(error) => error,
-            };
-            Box::pin(OptionFuture::from(attempt.map(Attempt::abandon))).await;
-            Decision::Answer(Err(failure))
+        self.outer.set_held_up(true);
+        let attempt = match self.admit().await {
+            Ok(attempt) => Some(attempt),
+            Err(diversion) => match self.divert(diversion) {
+                Some(response) => return Decision::Answer(Ok(response)),
+                None => None,
+            },
+        };
+        let failure = match poll_fn(|cx| inner.poll_ready(cx)).await {
+            Ok(()) => return self.start(attempt, inner),
+            Err(error) => error,
+        };
+        OptionFuture::from(attempt.map(Attempt::finish)).await;
+        Decision::Answer(Err(failure))
+    }
+
+    fn start<S, B>(self, attempt: Option<Attempt>, mut inner: S) -> Decision<S::Future, S::Error>
+    where
+        S: Service<Request<Body>, Response = Response<B>, Future: Send + 'static, Error: Send>,
+        B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    {
+        let Self { reporter, parts, body, outer, submission } = self;
+        outer.set_held_up(false);
+        let mut request = Request::from_parts(parts, body);
+        // A guard further in must get the same names whether or not this one holds its own.
+        let leases = attempt.as_ref().map(Attempt::leases).unwrap_or_default();
+        let scope = submission.map(|submission| Scope::new(outer, submission, leases));
+        if let Some(scope) = &scope {
+            request.extensions_mut().insert(LeaseView(Some(Arc::clone(scope))));
+        }
+        match attempt.zip(scope) {
+            Some((attempt, scope)) => {
+                Decision::Run(Running::start(reporter, attempt, scope, inner, request))
+            }
+            None => Decision::Pass(inner.call(request)),
         }
     }
 
     async fn admit(&mut self) -> Result<Attempt, Diversion> {
         let submission = match self.describe(None) {
             Err(Problem::NeedsBody) => {
-                let body = Box::pin(self.read_body()).await?;
+                let body = self.read_body().await?;
                 self.describe(Some(&body))
             }
             described => described,
         };
         let submission = submission.map_err(|problem| self.explain_problem(problem))?;
-        let submission =
-            self.parts.extensions.get().map_or(submission, |outer| submission.inside(outer));
+        let submission = *self.submission.insert(submission.inside(self.outer.submissions()));
         self.reporter.reference = Some(Reference(submission.lock));
 
-        let policy = self.reporter.policy();
-        let started = policy.may_wait().then(Instant::now);
-        let admitted = submission::admit(&self.reporter.guard.locker, policy, &submission).await;
+        let (locker, options) = (&self.reporter.guard.locker, options_of(self.reporter.policy()));
+        let started = options.max_wait.map(|_| Instant::now());
+        let cancel = started.and_then(|_| self.outer.client_gone().cloned());
+        let admitted = submission::admit(locker, &options, &submission, cancel).await;
         self.reporter.waited = started.map(|started| started.elapsed());
         admitted.map_err(|denial| self.explain_denial(denial))
     }
@@ -202,5 +216,18 @@ impl Admission {
                 None
             }
         }
+    }
+}
+
+fn options_of(policy: &Policy) -> Options {
+    Options {
+        ttl: policy.ttl,
+        max_wait: policy.may_wait().then_some(policy.max_wait),
+        max_waiters: policy.max_waiters,
+        survives_outage: policy.on_store_error == OnStoreError::Pass,
+        replays: policy.on_duplicate == OnDuplicate::Replay,
+        remember: policy.remember,
+        retention: policy.retention,
+        retry_failed: policy.retry_failed,
     }
 }

@@ -12,9 +12,14 @@ use super::{
 };
 use crate::submission::{Answer, Outcome};
 
+/// Marks the response that stands in for a handler which a guard further in has dropped.
+#[derive(Clone)]
+pub(super) struct Dropped;
+
 pub(super) fn outcome_of(response: &Response<Body>) -> Outcome {
     match response.status().as_u16() {
         _ if response.extensions().get::<Retryable>().is_some() => Outcome::Retryable,
+        _ if response.extensions().get::<Dropped>().is_some() => Outcome::Unknown,
         200..=399 => Outcome::Success,
         // 408 and 503 are left out: a timeout can cut work short halfway.
         401 | 403 | 404 | 405 | 413 | 425 | 429 => Outcome::NotProcessed,

@@ -8,7 +8,7 @@ use axum::{
     response::{IntoResponseParts, ResponseParts},
 };
 
-use crate::lock::LeaseView;
+use super::LeaseView;
 
 impl<S: Sync> FromRequestParts<S> for LeaseView {
     type Rejection = Infallible;

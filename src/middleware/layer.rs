@@ -6,8 +6,8 @@ use super::{Builder, SubmitGuard, answer, guard::Guard};
 use crate::{
     lock::ShutdownError,
     settings::Overrides,
-    store::{Store, StoreError, backend_of, check_shards},
-    submission::{self, Forgotten, Reference, SubmissionState},
+    store::{Forgotten, Store, StoreError, backend_of},
+    submission::{self, Reference, SubmissionState},
 };
 
 /// Stops a repeated submission from running twice. See the [crate's front page](crate).
@@ -44,7 +44,7 @@ impl SubmitGuardLayer {
     /// # Errors
     /// The first failure, if requests would meet one.
     pub async fn health(&self) -> Result<(), StoreError> {
-        check_shards(self.guard.locker.store()).await.into_iter().collect()
+        self.guard.locker.store.check_shards().await.into_iter().collect()
     }
 
     /// What the store knows of a submission.
@@ -52,7 +52,7 @@ impl SubmitGuardLayer {
     /// # Errors
     /// If the store failed.
     pub async fn inspect(&self, reference: Reference) -> Result<SubmissionState, StoreError> {
-        submission::inspect(self.guard.locker.store(), reference, answer::status).await
+        submission::inspect(&*self.guard.locker.store, reference, answer::status).await
     }
 
     /// Deletes a submission's record, so that it can run again.
@@ -60,7 +60,7 @@ impl SubmitGuardLayer {
     /// # Errors
     /// If the store failed.
     pub async fn forget(&self, reference: Reference) -> Result<Forgotten, StoreError> {
-        submission::forget(self.guard.locker.store(), reference).await
+        submission::forget(&*self.guard.locker.store, reference).await
     }
 }
 

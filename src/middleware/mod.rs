@@ -10,6 +10,7 @@ mod extract;
 mod future;
 mod guard;
 mod layer;
+mod lease_view;
 mod refusal;
 mod render;
 mod running;
@@ -21,6 +22,7 @@ pub use self::{
     extract::Retryable,
     future::ResponseFuture,
     layer::SubmitGuardLayer,
+    lease_view::LeaseView,
     refusal::{Refusal, RefusalCode},
     service::SubmitGuard,
 };

@@ -8,23 +8,29 @@ use std::{
 };
 
 use axum::{
-    BoxError,
+    BoxError, Extension,
     body::{Body, Bytes, HttpBody},
-    http::{Request, Response},
+    http::{Request, Response, StatusCode},
+    response::IntoResponse,
 };
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, OptionFuture},
+};
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 use tower::Service;
 use tracing::{Instrument, Span};
 
 use super::{
     EventKind,
-    capture::{capture, outcome_of},
+    capture::{Dropped, capture, outcome_of},
     event::Reporter,
     guard::Guard,
+    lease_view::Scope,
 };
 use crate::{
-    lock::{LeaseView, Released},
+    lock::Released,
     settings::OnDisconnect,
     store::StoreError,
     submission::{Attempt, Outcome},
@@ -48,24 +54,42 @@ impl<E> Ending<E> {
     }
 }
 
-/// Keeps what is to be kept of the handler's result, and releases the lock. `keeper` is the guard
-/// and rule, for an attempt whose answer may be replayed.
-#[expect(clippy::manual_async_fn, reason = "an `async fn` would hold its arguments twice")]
-fn conclude<E>(
-    mut handled: Result<Result<Response<Body>, E>, Panic>,
-    attempt: Attempt,
+/// An attempt whose inner service has been called.
+struct Started {
+    attempt: Option<Attempt>,
+    scope: Arc<Scope>,
+    /// The guard and rule, if the answer may be replayed.
     keeper: Option<(Arc<Guard>, usize)>,
-) -> impl Future<Output = Ending<E>> {
-    async move {
-        let (mut outcome, mut answer) = (Outcome::Unknown, None);
-        if let Ok(Ok(response)) = &mut handled {
-            outcome = outcome_of(response);
-            if let Some((guard, rule)) = keeper.as_ref().filter(|_| attempt.wants_answer(outcome)) {
-                answer = Box::pin(capture(response, guard, *rule, !attempt.is_keyed())).await;
-            }
+}
+
+impl Started {
+    /// Keeps what is to be kept of the handler's result, and releases the lock.
+    async fn conclude<E>(
+        mut self,
+        mut handled: Result<Result<Response<Body>, E>, Panic>,
+    ) -> Ending<E> {
+        if let (Some(attempt), Ok(Ok(response))) = (&mut self.attempt, &mut handled) {
+            let outcome = outcome_of(response);
+            let answer = match self.keeper.as_ref().filter(|_| attempt.wants_answer(outcome)) {
+                // Boxed, or every request in flight would carry room for it.
+                Some((guard, rule)) => {
+                    Box::pin(capture(response, guard, *rule, !attempt.is_keyed())).await
+                }
+                None => None,
+            };
+            attempt.record(outcome, answer);
         }
-        let released = attempt.finish(outcome, answer).await;
-        Ending { handled, released }
+        let released = OptionFuture::from(self.attempt.take().map(Attempt::finish)).await;
+        Ending { handled, released: released.unwrap_or(Ok(Released::Held)) }
+    }
+}
+
+impl Drop for Started {
+    /// While a guard further in holds the request up, no handler has begun.
+    fn drop(&mut self) {
+        if let Some(attempt) = self.attempt.as_mut().filter(|_| self.scope.is_held_up()) {
+            attempt.record::<()>(Outcome::Retryable, None);
+        }
     }
 }
 
@@ -73,6 +97,9 @@ fn conclude<E>(
 pub(super) struct Running<E: 'static> {
     /// `None` once it has ended, and while it is being polled, in case that panics.
     work: Option<BoxFuture<'static, Ending<E>>>,
+    /// Inside another guard, which may carry on without the client: when the handler is to stop.
+    unwanted: Option<BoxFuture<'static, ()>>,
+    scope: Arc<Scope>,
     reporter: Reporter,
     span: Span,
 }
@@ -81,8 +108,9 @@ impl<E> Running<E> {
     pub(super) fn start<S, B>(
         reporter: Reporter,
         mut attempt: Attempt,
+        scope: Arc<Scope>,
         mut inner: S,
-        mut request: Request<Body>,
+        request: Request<Body>,
     ) -> Self
     where
         S: Service<Request<Body>, Response = Response<B>, Error = E, Future: Send + 'static>,
@@ -90,27 +118,36 @@ impl<E> Running<E> {
         E: Send,
     {
         reporter.report(attempt.outage().map_or(EventKind::Admitted, EventKind::PassedOutage));
-        attempt.start(request.extensions_mut().get_or_insert_default::<LeaseView>());
-        let keeper =
-            attempt.may_want_answer().then(|| (Arc::clone(&reporter.guard), reporter.rule));
+        attempt.start();
+        let keeper = attempt
+            .wants_answer(Outcome::Success)
+            .then(|| (Arc::clone(&reporter.guard), reporter.rule));
+        let started = Started { attempt: Some(attempt), scope: Arc::clone(&scope), keeper };
         let conclude = |handled: Result<Result<Response<B>, E>, Panic>| {
-            conclude(
-                handled.map(|result| result.map(|response| response.map(Body::new))),
-                attempt,
-                keeper,
-            )
+            started.conclude(handled.map(|result| result.map(|response| response.map(Body::new))))
         };
         // A panic is held back only until the lock is free.
         let work: BoxFuture<'_, _> = match catch_unwind(AssertUnwindSafe(|| inner.call(request))) {
             Ok(handler) => Box::pin(AssertUnwindSafe(handler).catch_unwind().then(conclude)),
             Err(panic) => Box::pin(conclude(Err(panic))),
         };
-        Self { work: Some(work), reporter, span: Span::current() }
+        let unwanted = scope
+            .outer
+            .client_gone()
+            .map(|gone| until_unwanted(gone.clone(), reporter.clone()).boxed());
+        Self { work: Some(work), unwanted, scope, reporter, span: Span::current() }
     }
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Response<Body>, E>> {
         let mut work = self.work.take().expect("a response future is not polled after it ends");
         let poll = work.as_mut().poll(cx);
+        if poll.is_pending()
+            && self.unwanted.as_mut().is_some_and(|it| it.poll_unpin(cx).is_ready())
+        {
+            return Poll::Ready(Ok(
+                (StatusCode::SERVICE_UNAVAILABLE, Extension(Dropped)).into_response()
+            ));
+        }
         self.work = poll.is_pending().then_some(work);
         Poll::Ready(ready!(poll).deliver(&self.reporter))
     }
@@ -124,6 +161,7 @@ impl<E> Drop for Running<E> {
         let Some(runtime) = Handle::try_current().ok().filter(|_| finishes) else {
             return self.span.in_scope(|| reporter.report(EventKind::Cancelled));
         };
+        self.scope.client_gone().cancel();
         let finish = async move {
             reporter.report(EventKind::Detached);
             match tokio::time::timeout(reporter.policy().finish_timeout, work).await {
@@ -133,4 +171,13 @@ impl<E> Drop for Running<E> {
         };
         runtime.spawn(finish.instrument(self.span.clone()));
     }
+}
+
+async fn until_unwanted(client_gone: CancellationToken, reporter: Reporter) {
+    client_gone.cancelled().await;
+    if reporter.policy().on_disconnect == OnDisconnect::Cancel {
+        return reporter.report(EventKind::Cancelled);
+    }
+    tokio::time::sleep(reporter.policy().finish_timeout).await;
+    reporter.report(EventKind::FinishTimedOut);
 }

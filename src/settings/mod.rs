@@ -8,6 +8,7 @@ mod policy;
 mod rules;
 mod source;
 mod store;
+mod table;
 
 pub use choices::{
     Anonymous, Fingerprint, IdempotencyKey, Mode, OnDisconnect, OnDuplicate, OnStoreError,
@@ -16,6 +17,7 @@ pub use choices::{
 pub use error::SettingError;
 pub use overrides::Route;
 pub use source::{Identity, LockBy, Source};
+pub use store::RedisOptions;
 
 pub(crate) use choices::Choice;
 pub(crate) use overrides::{Overrides, setters};
@@ -23,3 +25,4 @@ pub(crate) use policy::{Policy, check_ttl};
 pub(crate) use rules::Rules;
 pub(crate) use source::Origin;
 pub(crate) use store::{Endpoint, StoreSettings};
+pub(crate) use table::{guard_settings, store_settings};

@@ -1,42 +1,44 @@
 //! The complete, checked settings that apply to one request.
 
-use std::time::Duration;
+use std::{ops::RangeBounds, time::Duration};
 
 use axum::http::{Method, StatusCode};
 
 use super::{
-    Anonymous, Fingerprint, IdempotencyKey, LockBy, Mode, OnDisconnect, OnDuplicate, OnStoreError,
-    Origin, Overrides, SettingError, Source, error::check_duration,
+    IdempotencyKey, LockBy, Mode, OnDuplicate, Origin, Overrides, SettingError, Source,
+    error::check_duration, guard_settings,
 };
 
 const MIB: usize = 1024 * 1024;
 const MILLISECOND: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
+/// Below this, timers are too coarse to renew in time.
+const SHORTEST_TTL: Duration = Duration::from_millis(10);
 
-#[derive(Debug)]
-pub(crate) struct Policy {
-    pub(crate) mode: Mode,
-    pub(crate) identity: Source,
-    pub(crate) methods: Vec<Method>,
-    pub(crate) lock_by: LockParts,
-    pub(crate) ttl: Duration,
-    pub(crate) status: StatusCode,
-    pub(crate) anonymous: Anonymous,
-    pub(crate) on_store_error: OnStoreError,
-    pub(crate) on_disconnect: OnDisconnect,
-    pub(crate) finish_timeout: Duration,
-    pub(crate) on_duplicate: OnDuplicate,
-    pub(crate) max_wait: Duration,
-    pub(crate) remember: Duration,
-    pub(crate) idempotency_key: IdempotencyKey,
-    pub(crate) idempotency_from: Source,
-    pub(crate) retention: Duration,
-    pub(crate) retry_failed: bool,
-    pub(crate) fingerprint: Fingerprint,
-    pub(crate) max_request_body: usize,
-    pub(crate) max_stored_response: usize,
-    pub(crate) max_waiters: usize,
-    pub(crate) max_buffered: usize,
+macro_rules! policy {
+    ($($(#[$doc:meta])+ $name:ident: $type:ty = $default:expr, $read:ident, $check:expr;)+) => {
+        #[derive(Debug)]
+        pub(crate) struct Policy {
+            pub(crate) identity: Source,
+            pub(crate) methods: Vec<Method>,
+            pub(crate) lock_by: LockParts,
+            $(pub(crate) $name: $type,)+
+        }
+
+        /// Fills in the defaults, and checks each value by itself.
+        fn complete(given: Overrides) -> Result<Policy, SettingError> {
+            let no_identity = "it is required; name what tells users apart, such as cookie:session";
+            let lock_by = vec![LockBy::Identity, LockBy::Method, LockBy::Path];
+            Ok(Policy {
+                identity: given.identity.ok_or_else(|| SettingError::new("identity", no_identity))?,
+                methods: parse_methods(given.methods)?,
+                lock_by: LockParts::new(given.lock_by.unwrap_or(lock_by))?,
+                $($name: $check(stringify!($name), given.$name.unwrap_or_else(|| $default))?,)+
+            })
+        }
+    };
 }
+guard_settings!(policy);
 
 /// `lock_by` as a set, so that the order in which it was written does not change a key.
 #[derive(Debug, Default)]
@@ -77,39 +79,11 @@ impl LockParts {
 
 impl Policy {
     /// Fills in the defaults and checks the result. `path` is the route's, if this is one.
-    pub(super) fn new(given: Overrides, path: Option<&str>) -> Result<Self, SettingError> {
-        let on_duplicate = given.on_duplicate.unwrap_or_default();
-        let remember = if on_duplicate == OnDuplicate::Replay { 5 } else { 0 };
-        let lock_by = vec![LockBy::Identity, LockBy::Method, LockBy::Path];
-        let no_identity = "it is required; name what tells users apart, such as cookie:session";
-        let policy = Self {
-            mode: given.mode.unwrap_or_default(),
-            identity: given.identity.ok_or_else(|| SettingError::new("identity", no_identity))?,
-            methods: match given.methods {
-                Some(names) => parse_methods(&names)?,
-                None => vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE],
-            },
-            lock_by: LockParts::new(given.lock_by.unwrap_or(lock_by))?,
-            ttl: given.ttl.unwrap_or(Self::DEFAULT_TTL),
-            status: given.status.unwrap_or(StatusCode::CONFLICT),
-            anonymous: given.anonymous.unwrap_or_default(),
-            on_store_error: given.on_store_error.unwrap_or_default(),
-            on_disconnect: given.on_disconnect.unwrap_or_default(),
-            finish_timeout: given.finish_timeout.unwrap_or(Duration::from_secs(5 * 60)),
-            on_duplicate,
-            max_wait: given.max_wait.unwrap_or(Duration::from_secs(10)),
-            remember: given.remember.unwrap_or(Duration::from_secs(remember)),
-            idempotency_key: given.idempotency_key.unwrap_or_default(),
-            idempotency_from: given.idempotency_from.unwrap_or_else(Self::default_key_source),
-            retention: given.retention.unwrap_or(Duration::from_secs(24 * 60 * 60)),
-            retry_failed: given.retry_failed.unwrap_or(false),
-            fingerprint: given.fingerprint.unwrap_or_default(),
-            max_request_body: given.max_request_body.unwrap_or(2 * MIB),
-            max_stored_response: given.max_stored_response.unwrap_or(MIB / 4),
-            max_waiters: given.max_waiters.unwrap_or(1000),
-            max_buffered: given.max_buffered.unwrap_or(256 * MIB),
-        };
-        policy.check_ranges()?;
+    pub(super) fn new(mut given: Overrides, path: Option<&str>) -> Result<Self, SettingError> {
+        if given.on_duplicate == Some(OnDuplicate::Replay) {
+            given.remember.get_or_insert(SECOND * 5);
+        }
+        let policy = complete(given)?;
         policy.check_sources(path)?;
         policy.check_answers_stay_private()?;
         Ok(policy)
@@ -132,30 +106,6 @@ impl Policy {
 
     pub(crate) fn may_wait(&self) -> bool {
         self.on_duplicate != OnDuplicate::Reject && self.mode == Mode::Enforce
-    }
-
-    fn check_ranges(&self) -> Result<(), SettingError> {
-        check_ttl(self.ttl)?;
-        check_duration("finish_timeout", self.finish_timeout, MILLISECOND)?;
-        check_duration("max_wait", self.max_wait, Duration::ZERO)?;
-        check_duration("remember", self.remember, Duration::ZERO)?;
-        check_duration("retention", self.retention, MILLISECOND)?;
-        if !matches!(self.status, StatusCode::CONFLICT | StatusCode::TOO_MANY_REQUESTS) {
-            let problem = format!("{} is not allowed; use 409 or 429", self.status.as_u16());
-            return Err(SettingError::new("status", problem));
-        }
-        let limits = [
-            ("max_request_body", self.max_request_body > 1024 * MIB, "use 1GiB at most"),
-            ("max_stored_response", self.max_stored_response > 64 * MIB, "use 64MiB at most"),
-            ("max_waiters", self.max_waiters == 0, "use at least 1, or on_duplicate = \"reject\""),
-            ("max_buffered", self.max_buffered == 0, "use at least 1 byte"),
-        ];
-        match limits.into_iter().find(|(_, broken, _)| *broken) {
-            Some((setting, _, fix)) => {
-                Err(SettingError::new(setting, format!("out of range; {fix}")))
-            }
-            None => Ok(()),
-        }
     }
 
     fn check_sources(&self, path: Option<&str>) -> Result<(), SettingError> {
@@ -192,12 +142,39 @@ impl Policy {
     }
 }
 
-/// Below the minimum, timers are too coarse to renew in time.
 pub(crate) fn check_ttl(ttl: Duration) -> Result<(), SettingError> {
-    check_duration("ttl", ttl, Duration::from_millis(10))
+    check_duration("ttl", ttl, SHORTEST_TTL)
 }
 
-fn parse_methods(names: &[String]) -> Result<Vec<Method>, SettingError> {
+fn any<T>(_: &str, value: T) -> Result<T, SettingError> {
+    Ok(value)
+}
+
+fn at_least(least: Duration) -> impl Fn(&str, Duration) -> Result<Duration, SettingError> {
+    move |setting, value| check_duration(setting, value, least).map(|()| value)
+}
+
+fn within(
+    range: impl RangeBounds<usize>,
+    allowed: &str,
+) -> impl Fn(&str, usize) -> Result<usize, SettingError> {
+    move |setting, value| match range.contains(&value) {
+        true => Ok(value),
+        false => Err(SettingError::new(setting, format!("out of range; use {allowed}"))),
+    }
+}
+
+fn conflict_or_too_many(setting: &str, status: StatusCode) -> Result<StatusCode, SettingError> {
+    match status.as_u16() {
+        409 | 429 => Ok(status),
+        other => Err(SettingError::new(setting, format!("{other} is not allowed; use 409 or 429"))),
+    }
+}
+
+fn parse_methods(names: Option<Vec<String>>) -> Result<Vec<Method>, SettingError> {
+    let Some(names) = names else {
+        return Ok(vec![Method::POST, Method::PUT, Method::PATCH, Method::DELETE]);
+    };
     let refuse =
         |problem| SettingError::new("methods", format!("{problem}; list names such as POST"));
     if names.is_empty() {

@@ -1,6 +1,6 @@
 use std::{fmt, path::PathBuf, time::Duration};
 
-use super::{ReplicaAck, SettingError, error::check_duration};
+use super::{ReplicaAck, SettingError, error::check_duration, store_settings};
 
 /// Where Redis is.
 #[derive(Clone)]
@@ -23,35 +23,85 @@ impl Endpoint {
     }
 }
 
-/// How to use Redis, wherever it is.
-#[derive(Clone)]
-pub(crate) struct StoreSettings {
-    pub(crate) prefix: String,
-    pub(crate) timeout: Duration,
-    pub(crate) connect_timeout: Duration,
-    pub(crate) pool_size: usize,
-    pub(crate) replica_ack: ReplicaAck,
-    pub(crate) username: Option<String>,
-    pub(crate) password: Option<String>,
-    pub(crate) database: Option<u32>,
-    pub(crate) ca_file: Option<PathBuf>,
+/// Where Redis is and how to use it: the `[store]` section of the config file, in code.
+///
+/// ```no_run
+/// # use submit_guard::RedisOptions;
+/// # async fn connect() -> Result<(), submit_guard::StoreError> {
+/// let store = RedisOptions::cluster(["redis://10.0.0.1:7000", "redis://10.0.0.2:7000"])
+///     .prefix("shop")
+///     .connect()
+///     .await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RedisOptions {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) settings: StoreSettings,
 }
 
-impl Default for StoreSettings {
-    fn default() -> Self {
-        Self {
-            prefix: "submit-guard".into(),
-            timeout: Duration::from_secs(1),
-            connect_timeout: Duration::from_secs(1),
-            pool_size: 1,
-            replica_ack: ReplicaAck::default(),
-            username: None,
-            password: None,
-            database: None,
-            ca_file: None,
-        }
+impl RedisOptions {
+    fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, settings: StoreSettings::default() }
+    }
+
+    /// One server: `redis://`, `rediss://` (with the `tls` feature) or `unix://`.
+    pub fn url(url: impl Into<String>) -> Self {
+        Self::new(Endpoint::Url(url.into()))
+    }
+
+    /// A Redis Cluster, by the URLs of some of its nodes. The first URL's scheme and credentials
+    /// serve for the nodes that are discovered.
+    pub fn cluster(nodes: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self::new(Endpoint::Cluster(nodes.into_iter().map(Into::into).collect()))
+    }
+
+    /// The primary that these Sentinels know as `master`.
+    ///
+    /// Credentials in the URLs are the Sentinels' own; give the primary's with [`Self::username`]
+    /// and [`Self::password`]. The primary is reached over TLS if the first Sentinel is.
+    pub fn sentinel(
+        master: impl Into<String>,
+        nodes: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        let nodes = nodes.into_iter().map(Into::into).collect();
+        Self::new(Endpoint::Sentinel { master: master.into(), nodes })
+    }
+
+    /// The app's own pool. The store has its manager make a few connections, outside the pool's
+    /// size and without its hooks.
+    ///
+    /// Such a connection cannot subscribe, so waiters poll: often at first, then every 200 ms.
+    pub fn pool(pool: deadpool_redis::Pool) -> Self {
+        Self::new(Endpoint::Pool(pool))
     }
 }
+
+macro_rules! store {
+    ($($(#[$doc:meta])+ $name:ident($given:ty) as $value:ty => $field:ty = $default:expr, $read:ident;)+) => {
+        /// How to use Redis, wherever it is.
+        #[derive(Clone)]
+        pub(crate) struct StoreSettings {
+            $(pub(crate) $name: $field,)+
+        }
+
+        impl Default for StoreSettings {
+            fn default() -> Self {
+                Self { $($name: $default,)+ }
+            }
+        }
+
+        impl RedisOptions {
+            $($(#[$doc])+
+            pub fn $name(mut self, $name: $given) -> Self {
+                self.settings.$name = Into::<$value>::into($name).into();
+                self
+            })+
+        }
+    };
+}
+store_settings!(store);
 
 impl StoreSettings {
     pub(crate) fn check(&self) -> Result<(), SettingError> {

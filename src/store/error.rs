@@ -22,7 +22,7 @@ pub enum StoreErrorKind {
     Overloaded,
     /// No replica confirmed the write.
     Unconfirmed,
-    /// The server answered with an error.
+    /// The server answered with an error, or the memory store is full.
     Rejected,
     /// One of the store's settings cannot be used.
     Settings,
@@ -31,6 +31,11 @@ pub enum StoreErrorKind {
 impl StoreError {
     pub(crate) fn new(kind: StoreErrorKind, message: impl Display) -> Self {
         Self { kind, message: message.to_string().into() }
+    }
+
+    /// For a caller whose operation was dropped unanswered.
+    pub(crate) fn stopped() -> Self {
+        Self::new(StoreErrorKind::Unreachable, "the store has stopped")
     }
 
     /// Why the store failed.

@@ -1,44 +1,49 @@
 //! A few atomic steps on locks and records. What they mean is decided above this module.
 
+mod caller;
 mod error;
+mod lease;
 mod memory;
 mod name;
 mod op;
-mod pending;
 mod redis;
 mod wakeups;
+
+#[cfg(test)]
+#[path = "../../tests/stores_agree/mod.rs"]
+mod stores_agree;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 
+pub(crate) use self::{
+    caller::Caller,
+    lease::LeaseState,
+    name::{Digest, Hasher, Holder, Key, Name, Token},
+    op::{
+        Acquire, Acquired, Excerpt, Op, Payload, Probe, Progress, Release, Seen, Settle, Waiting,
+    },
+    wakeups::{Wakeups, Watch},
+};
 pub use self::{
     error::{StoreError, StoreErrorKind},
     memory::MemoryStore,
-    redis::{RedisOptions, RedisStore},
-};
-pub(crate) use self::{
-    name::{Digest, Hasher, Key, Name, Token},
-    op::{Acquire, Holder, Op, Probe, Release, Reply, Settle, Waiting},
-    pending::Pending,
-    wakeups::{Wakeups, Watch},
+    op::Forgotten,
+    redis::RedisStore,
 };
 
 /// Where locks and records are kept: a [`RedisStore`] or a [`MemoryStore`]. The trait is sealed.
 pub trait Store: sealed::Sealed {}
 
 pub(crate) trait Backend: fmt::Debug + Send + Sync {
-    /// Starts `op`. It goes ahead whether or not the result is awaited. Operations on one lock
-    /// normally take effect in the order they were submitted.
-    fn submit(&self, op: Op) -> Pending;
+    /// Starts `op`. Its caller hears within the store's timeout.
+    fn submit(&self, op: Op);
 
     fn wakeups(&self) -> &Wakeups;
 
     /// Asks for releases to be announced to [`Self::wakeups`], and says whether they are by now.
     fn listen(&self) -> bool;
-
-    /// The deadline of one operation.
-    fn timeout(&self) -> Duration;
 
     /// How many operations have yet to take effect.
     fn backlog(&self) -> usize;
@@ -49,22 +54,48 @@ pub(crate) trait Backend: fmt::Debug + Send + Sync {
     }
 }
 
-pub(crate) fn backend_of(store: impl Store) -> Arc<dyn Backend> {
-    store.into_backend().0
+impl dyn Backend {
+    /// Submits an operation at once. It goes ahead whether or not the result is awaited.
+    pub(crate) fn call<T, F: FnOnce(Caller<T>) -> Op>(
+        &self,
+        op: F,
+    ) -> impl Future<Output = Result<T, StoreError>> + use<T, F> {
+        let (caller, result) = Caller::channel();
+        self.submit(op(caller));
+        result
+    }
+
+    pub(crate) async fn peek(&self, name: Name) -> Result<Seen, StoreError> {
+        self.call(|caller| Op::Peek { lock: name, record: Key::Record(name), caller }).await
+    }
+
+    /// What has become of the `attempt` that held `lock`.
+    pub(crate) async fn progress(
+        &self,
+        lock: Name,
+        attempt: Token,
+    ) -> Result<Progress, StoreError> {
+        let seen =
+            self.call(|caller| Op::Peek { lock, record: Key::answer(lock, attempt), caller });
+        Ok(seen.await?.progress_of(attempt))
+    }
+
+    /// Takes, renews and releases a throwaway lock on each shard.
+    pub(crate) async fn check_shards(&self) -> Vec<Result<(), StoreError>> {
+        let check = |tag| async move {
+            let acquire =
+                Acquire::new(Name { tag, id: Token::unique().0 }, Duration::from_secs(10));
+            let (Acquire { lock, token, ttl, .. }, undo) = (acquire.clone(), acquire.undo());
+            let _lease = self.call(|caller| Op::Acquire(acquire, caller)).await?;
+            let renewed = self.call(|caller| Op::Renew { lock, token, ttl, caller }).await;
+            self.call(|caller| Op::Release(undo, caller)).await.and(renewed).map(drop)
+        };
+        join_all(self.shard_tags().into_iter().map(check)).await
+    }
 }
 
-/// Takes, renews and releases a throwaway lock on each shard.
-pub(crate) async fn check_shards(store: &dyn Backend) -> Vec<Result<(), StoreError>> {
-    let check = |tag| async move {
-        let token = Token::unique();
-        let (lock, ttl) = (Name { tag, id: token.0 }, store.timeout() * 3);
-        let acquire = Acquire::new(lock, token, ttl);
-        let release = acquire.undo();
-        store.submit(Op::Acquire(acquire)).await?;
-        let renewed = store.submit(Op::Renew { lock, token, ttl }).await;
-        store.submit(Op::Release(release)).await.and(renewed).map(drop)
-    };
-    join_all(store.shard_tags().into_iter().map(check)).await
+pub(crate) fn backend_of(store: impl Store) -> Arc<dyn Backend> {
+    store.into_backend().0
 }
 
 mod sealed {

@@ -2,6 +2,7 @@
 
 use std::{cell::Cell, hash::Hash};
 
+use bytes::Bytes;
 use sha2::{Digest as _, Sha256};
 
 /// The first 128 bits of a SHA-256.
@@ -102,8 +103,16 @@ impl Key {
     }
 }
 
+/// What a lock says of whoever holds it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Holder {
+    pub(crate) token: Token,
+    pub(crate) note: Bytes,
+    pub(crate) fence: Option<u64>,
+}
+
 /// Tells one attempt from every other, in any process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Token(pub(crate) [u8; 16]);
 
 impl Token {

@@ -1,36 +1,67 @@
-//! The contract that every store keeps. Each operation is atomic and safe to repeat.
+//! The contract that every store keeps. Each operation is one atomic step, and safe to repeat.
+//!
+//! Operations may overtake each other, so none relies on order for safety. As a courtesy, an
+//! acquire normally lands behind an earlier release of the same lock.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Key, Name, Token};
+use super::{Caller, Holder, Key, LeaseState, Name, Token};
 
-#[derive(Clone, Debug)]
 pub(crate) enum Op {
-    /// Replies `Granted`, `Busy` or `Found`.
-    Acquire(Acquire),
-    /// Replies `Done` if `token` holds the lock, else `Missing`.
-    Renew { lock: Name, token: Token, ttl: Duration },
-    /// Replies `Done` if the token held the lock, else `Missing`.
-    Release(Release),
-    /// Replies `Seen`.
-    Peek { lock: Name, record: Key },
-    /// Deletes a lock whoever holds it. Replies `Done` or `Missing`.
-    Break { lock: Name },
-    /// Deletes a record unless the lock of the same name is held. Replies `Done`, `Missing` or `Busy`.
-    Forget { name: Name },
+    /// If its caller hears of an error, the store undoes whatever it may have done.
+    Acquire(Acquire, Caller<Acquired>),
+    /// Says whether the token held the lock. Whatever its caller hears, it is tried until it lands.
+    Release(Release, Caller<bool>),
+    /// Says whether the token holds the lock. Stores renew their own leases with this.
+    Renew {
+        lock: Name,
+        token: Token,
+        ttl: Duration,
+        caller: Caller<bool>,
+    },
+    Peek {
+        lock: Name,
+        record: Key,
+        caller: Caller<Seen>,
+    },
+    /// Deletes a record unless the lock of the same name is held. The token tells a repeat from
+    /// another forget.
+    Forget {
+        name: Name,
+        token: Token,
+        caller: Caller<Forgotten>,
+    },
 }
 
 impl Op {
-    pub(crate) fn lock(&self) -> Name {
+    /// The lock that it is about.
+    pub(super) fn key(&self) -> Key {
         match self {
-            Self::Acquire(Acquire { lock, .. })
+            Self::Acquire(Acquire { lock, .. }, _)
             | Self::Renew { lock, .. }
             | Self::Peek { lock, .. }
-            | Self::Break { lock }
-            | Self::Forget { name: lock } => *lock,
-            Self::Release(release) => release.key.name(),
+            | Self::Forget { name: lock, .. } => Key::Lock(*lock),
+            Self::Release(release, _) => release.key,
+        }
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        match self {
+            Self::Acquire(_, caller) => caller.is_waiting(),
+            Self::Release(_, caller) | Self::Renew { caller, .. } => caller.is_waiting(),
+            Self::Peek { caller, .. } => caller.is_waiting(),
+            Self::Forget { caller, .. } => caller.is_waiting(),
+        }
+    }
+
+    pub(super) fn fail(&mut self, error: super::StoreError) {
+        match self {
+            Self::Acquire(_, caller) => caller.answer(Err(error)),
+            Self::Release(_, caller) | Self::Renew { caller, .. } => caller.answer(Err(error)),
+            Self::Peek { caller, .. } => caller.answer(Err(error)),
+            Self::Forget { caller, .. } => caller.answer(Err(error)),
         }
     }
 }
@@ -43,14 +74,14 @@ pub(crate) struct Acquire {
     pub(crate) note: Bytes,
     pub(crate) ttl: Duration,
     pub(crate) waiting: Waiting,
-    pub(crate) fenced: bool,
+    pub(crate) is_fenced: bool,
     pub(crate) probe: Option<Box<Probe>>,
     /// How long the holder's answer stays for those who waited on it, if it leaves one.
     pub(crate) share: Option<Duration>,
 }
 
 /// How an acquire behaves towards other holders and waiters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Waiting {
     No,
     /// Marks a held lock as awaited, so that its release is announced.
@@ -61,61 +92,59 @@ pub(crate) enum Waiting {
     Starving,
 }
 
-impl Waiting {
-    pub(crate) fn takes_turns(self) -> bool {
-        matches!(self, Self::InTurn | Self::Starving)
-    }
-}
-
 /// A record to look at before a free lock is taken.
 #[derive(Clone, Debug)]
-pub(crate) enum Probe {
-    /// Stop if the record starts with `prefix`, unless the lock `behind` is held.
-    Match { record: Name, prefix: Bytes, behind: Option<Name> },
-    /// Stop if there is a record. Otherwise write `marker` there, for `keep`.
-    Mark { record: Name, marker: Bytes, keep: Duration },
-}
-
-impl Probe {
-    pub(crate) fn record(&self) -> Name {
-        let (Self::Match { record, .. } | Self::Mark { record, .. }) = self;
-        *record
-    }
-
-    pub(crate) fn marker(&self) -> Option<&Bytes> {
-        match self {
-            Self::Match { .. } => None,
-            Self::Mark { marker, .. } => Some(marker),
-        }
-    }
+pub(crate) struct Probe {
+    pub(crate) record: Name,
+    /// A record stops the acquire if it starts with this, or is empty.
+    pub(crate) prefix: Bytes,
+    /// While this lock is held, no record does.
+    pub(crate) behind: Option<Name>,
+    /// Written with the lock where there is no record, to stay for so long.
+    pub(crate) marker: Option<(Bytes, Duration)>,
 }
 
 impl Acquire {
     /// Long enough to span two re-checks by its holder.
-    pub(crate) const TURNSTILE_TTL: Duration = Duration::from_millis(500);
+    pub(super) const TURNSTILE_TTL: Duration = Duration::from_millis(500);
 
-    pub(crate) fn new(lock: Name, token: Token, ttl: Duration) -> Self {
-        let (note, waiting) = (Bytes::new(), Waiting::No);
-        Self { lock, token, note, ttl, waiting, fenced: false, probe: None, share: None }
-    }
-
-    pub(crate) fn marker(&self) -> Option<&Bytes> {
-        self.probe.as_deref().and_then(Probe::marker)
+    pub(crate) fn new(lock: Name, ttl: Duration) -> Self {
+        let (token, note, waiting) = (Token::unique(), Bytes::new(), Waiting::No);
+        Self { lock, token, note, ttl, waiting, is_fenced: false, probe: None, share: None }
     }
 
     /// The release that leaves the store as if this had never been granted.
     pub(crate) fn undo(&self) -> Release {
-        let settle = (self.probe.is_some() || self.share.is_some()).then(|| {
-            Box::new(Settle {
-                record: self.probe.as_deref().map_or(self.lock, Probe::record),
-                marker: self.marker().cloned(),
-                answer: Bytes::new(),
-                keep: None,
-                share: self.share,
-            })
+        let probe = self.probe.as_deref();
+        let settle = (probe.is_some() || self.share.is_some()).then(|| Settle {
+            record: probe.map_or(self.lock, |probe| probe.record),
+            marker: probe.and_then(|probe| Some(probe.marker.as_ref()?.0.clone())),
+            payload: None,
+            keep: None,
+            share: self.share,
+            second_lock: None,
+            leases: [None, None],
         });
-        Release { key: Key::Lock(self.lock), token: self.token, settle }
+        Release { key: Key::Lock(self.lock), token: self.token, settle: settle.map(Box::new) }
     }
+}
+
+#[derive(Debug)]
+pub(crate) enum Acquired {
+    Granted {
+        lease: Arc<LeaseState>,
+        passed_over: Option<Excerpt>,
+    },
+    Busy(Holder),
+    /// The record that stopped it.
+    Found(Bytes),
+}
+
+/// As much of a record as came with a reply.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Excerpt {
+    Whole(Bytes),
+    Start(Bytes),
 }
 
 /// Deletes a lock or turnstile if `token` holds it, and announces that if it was awaited.
@@ -126,56 +155,78 @@ pub(crate) struct Release {
     pub(crate) settle: Option<Box<Settle>>,
 }
 
-/// What a release does to records. The lock goes even if this fails.
+/// What a release does before the lock goes. If this cannot be done, the lock stays.
 #[derive(Clone, Debug)]
 pub(crate) struct Settle {
     pub(crate) record: Name,
-    /// What the acquire wrote. It is replaced if `keep` is set, and deleted if not.
+    /// What the acquire wrote. It is replaced if the payload is kept, and deleted if not.
     pub(crate) marker: Option<Bytes>,
-    /// Empty when the attempt came to nothing, so that a waiter may try for itself.
-    pub(crate) answer: Bytes,
-    /// Stores the answer as the record for this long. Another's record is replaced only by a
-    /// holder that wrote no marker and still has the lock.
+    /// `None` if the attempt came to nothing, so that a waiter may try for itself.
+    pub(crate) payload: Option<Payload>,
+    /// Stores the payload as the record for this long. Another's record is replaced only by a
+    /// holder that wrote no marker and still has its locks.
     pub(crate) keep: Option<Duration>,
-    /// Leaves the answer under [`Key::Answer`] for this long, if the lock was awaited or lost.
+    /// Leaves the payload under [`Key::Answer`] for this long, if the lock was awaited or lost.
     pub(crate) share: Option<Duration>,
+    /// Another lock to release in the same step.
+    pub(crate) second_lock: Option<(Name, Token)>,
+    /// Held here so that the locks are renewed until this has landed.
+    pub(crate) leases: [Option<Arc<LeaseState>>; 2],
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Holder {
-    pub(crate) token: Token,
-    pub(crate) note: Bytes,
-    /// Zero for a lock that is not fenced.
-    pub(crate) fence: u64,
+#[derive(Clone, Debug)]
+pub(crate) struct Payload {
+    pub(crate) whole: Bytes,
+    /// A few bytes that the store keeps in its place if it has no room.
+    pub(crate) fallback: Bytes,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Reply {
-    /// `record` is one that a [`Probe::Match`] passed over. `fence` is the store's time in
-    /// microseconds, or one more than the last fence if that is later.
-    Granted {
-        fence: u64,
-        record: Option<Bytes>,
-    },
-    Busy(Holder),
-    Found(Bytes),
-    Done,
-    Missing,
-    Seen(Box<Seen>),
+impl Release {
+    pub(crate) fn plain(key: Key, token: Token) -> Self {
+        Self { key, token, settle: None }
+    }
+
+    /// The tokens whose leases it ends.
+    pub(super) fn tokens(&self) -> impl Iterator<Item = Token> {
+        let second = self.settle.as_ref().and_then(|settle| Some(settle.second_lock?.1));
+        matches!(self.key, Key::Lock(_)).then_some(self.token).into_iter().chain(second)
+    }
 }
 
 /// A lock and a record, each with the time that it has left.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Seen {
     pub(crate) holder: Option<(Holder, Duration)>,
     pub(crate) record: Option<(Bytes, Duration)>,
 }
 
-impl Reply {
-    pub(crate) fn into_seen(self) -> Seen {
-        match self {
-            Self::Seen(seen) => *seen,
-            _ => Seen::default(),
+/// What has become of an attempt that shares its answer.
+pub(crate) enum Progress {
+    Running,
+    Ended(Bytes),
+    CameToNothing,
+    /// It lost its lock and left no word.
+    Vanished,
+}
+
+impl Seen {
+    pub(super) fn progress_of(self, attempt: Token) -> Progress {
+        match (self.holder, self.record) {
+            (Some((holder, _)), _) if holder.token == attempt => Progress::Running,
+            (_, Some((answer, _))) if answer.is_empty() => Progress::CameToNothing,
+            (_, Some((answer, _))) => Progress::Ended(answer),
+            (_, None) => Progress::Vanished,
         }
     }
+}
+
+/// What came of forgetting a submission.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Forgotten {
+    /// Its record is gone, so it can run again.
+    Removed,
+    /// There was no record.
+    Absent,
+    /// It is running now, and was left alone.
+    InFlight,
 }

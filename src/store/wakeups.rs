@@ -22,7 +22,7 @@ impl Wakeups {
         Watch { wakeups: self, lock, notify }
     }
 
-    pub(super) fn wake(&self, lock: Name) {
+    pub(crate) fn wake(&self, lock: Name) {
         self.0.lock().get(&lock).into_iter().flatten().for_each(|notify| notify.notify_one());
     }
 

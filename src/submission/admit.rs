@@ -4,15 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Attempt, Kind, Reference, Submission,
+    Attempt, Kind, Options, Reference, Submission,
     record::{self, Record, State},
 };
 use crate::{
-    lock::{Claim, Hold, Locker, Manner, Miss, WaitsFor},
-    settings::{OnDuplicate, OnStoreError, Policy},
-    store::{Acquire, Digest, Hasher, Name, Probe, StoreError, Token},
+    lock::{LockGuard, LockRequest, Locker, NotAcquired, Patience, WaitPolicy},
+    store::{Acquire, Digest, Excerpt, Hasher, Name, Probe, StoreError},
 };
 
 #[derive(Debug)]
@@ -34,140 +34,131 @@ pub(crate) enum Reason {
     Store(StoreError),
 }
 
+/// `cancel` ends a wait for a rival early.
 pub(crate) async fn admit(
     locker: &Arc<Locker>,
-    policy: &Policy,
+    options: &Options,
     submission: &Submission,
+    cancel: Option<CancellationToken>,
 ) -> Result<Attempt, Denial> {
-    let deadline = policy.may_wait().then(|| Instant::now() + policy.max_wait);
-    let admission = Admission { locker, policy, submission, deadline };
-    let mut claim = match &submission.kind {
-        Kind::Plain => admission.claim(submission.lock, WaitsFor::Anyone, None),
-        Kind::Keyed { fingerprint } => admission.keyed(fingerprint),
-        Kind::Compared { record, fingerprint } if policy.on_duplicate == OnDuplicate::Replay => {
-            return Box::pin(admission.replayed(*record, fingerprint)).await;
+    let deadline = options.max_wait.map(|max_wait| Instant::now() + max_wait);
+    let claim = Claim { locker, options, submission, patience: Patience { deadline, cancel } };
+    let guard = match &submission.kind {
+        Kind::Plain => claim.take(claim.request(submission.lock, WaitPolicy::ForAnyone)).await,
+        Kind::Keyed { .. } => claim.take(claim.keyed()).await,
+        Kind::Compared { record, fingerprint } if options.replays => {
+            claim.take_both(*record, fingerprint).await
         }
-        Kind::Compared { record, fingerprint } => admission.compared(*record, fingerprint),
+        Kind::Compared { record, .. } => claim.take(claim.compared(*record)).await,
     };
-    let undone = match locker.acquire(&mut claim).await {
-        Ok(hold) => match unreadable_record(&hold) {
-            None => return Ok(Attempt::new(policy, submission, hold, None)),
-            Some(unreadable) => Box::pin(admission.undo_and_deny(hold, unreadable)),
-        },
-        Err(miss) => return Err(admission.deny(miss)),
-    };
-    Err(undone.await)
+    guard.map(|guard| Attempt::new(options, submission, guard)).map_err(|why| claim.deny(why))
 }
 
-/// A record that seemed to be another submission's may be this one's, if it cannot be read.
-fn unreadable_record(hold: &Hold) -> Option<Miss> {
-    hold.record().filter(|bytes| record::decode(bytes).is_none()).cloned().map(Miss::Found)
-}
-
-struct Admission<'a> {
+struct Claim<'a> {
     locker: &'a Arc<Locker>,
-    policy: &'a Policy,
+    options: &'a Options,
     submission: &'a Submission,
-    deadline: Option<Instant>,
+    patience: Patience,
 }
 
-impl Admission<'_> {
-    fn claim(&self, lock: Name, waits_for: WaitsFor, fingerprint: Option<&Digest>) -> Claim {
-        let note = fingerprint.map_or(Bytes::new(), |digest| Bytes::copy_from_slice(digest));
-        Claim {
-            acquire: Acquire { note, ..Acquire::new(lock, Token::unique(), self.policy.ttl) },
-            manner: Manner {
-                waits_for: if self.policy.may_wait() { waits_for } else { WaitsFor::Nobody },
-                survives_outage: self.policy.on_store_error == OnStoreError::Pass,
-            },
-            deadline: self.deadline,
-            max_waiters: self.policy.max_waiters,
+impl Claim<'_> {
+    fn request(&self, lock: Name, wait: WaitPolicy) -> LockRequest {
+        let note =
+            self.submission.fingerprint().map_or(Bytes::new(), |it| Bytes::copy_from_slice(&it));
+        LockRequest {
+            acquire: Acquire { note, ..Acquire::new(lock, self.options.ttl) },
+            wait: if self.options.max_wait.is_some() { wait } else { WaitPolicy::Never },
+            patience: self.patience.clone(),
+            max_waiters: self.options.max_waiters,
+            survives_outage: self.options.survives_outage,
         }
     }
 
-    fn keyed(&self, fingerprint: &Digest) -> Claim {
+    fn keyed(&self) -> LockRequest {
         let record = self.submission.lock;
-        let mut claim = self.claim(record, WaitsFor::Twin, Some(fingerprint));
-        claim.manner.survives_outage = false;
-        claim.acquire.probe = Some(Box::new(if self.policy.retry_failed {
-            Probe::Match { record, prefix: Bytes::new(), behind: None }
-        } else {
-            let marker = record::started(fingerprint, claim.acquire.token);
-            Probe::Mark { record, marker, keep: self.policy.retention }
-        }));
-        claim
+        let mut request =
+            LockRequest { survives_outage: false, ..self.request(record, WaitPolicy::ForTwin) };
+        let fingerprint = self.submission.fingerprint().filter(|_| !self.options.retry_failed);
+        let marker = fingerprint
+            .map(|it| (record::started(&it, request.acquire.token), self.options.retention));
+        request.acquire.probe =
+            Some(Box::new(Probe { record, prefix: Bytes::new(), behind: None, marker }));
+        request
     }
 
-    fn compared(&self, record: Name, fingerprint: &Digest) -> Claim {
-        let mut claim = self.claim(self.submission.lock, WaitsFor::Anyone, Some(fingerprint));
-        claim.acquire.probe = self.remembered(record, fingerprint, None);
-        claim
+    fn compared(&self, record: Name) -> LockRequest {
+        let mut request = self.request(self.submission.lock, WaitPolicy::ForAnyone);
+        request.acquire.probe = self.remembered(record, None);
+        request
     }
 
-    fn remembered(
+    fn remembered(&self, record: Name, behind: Option<Name>) -> Option<Box<Probe>> {
+        let fingerprint =
+            self.submission.fingerprint().filter(|_| !self.options.remember.is_zero())?;
+        Some(Box::new(Probe { record, prefix: record::prefix(&fingerprint), behind, marker: None }))
+    }
+
+    async fn take(&self, request: LockRequest) -> Result<LockGuard, NotAcquired> {
+        let mut guard = self.locker.acquire(request).await?;
+        // A record that seemed to be another submission's may be this one's, if it cannot be read.
+        let unreadable = match guard.passed_over.take() {
+            Some(Excerpt::Whole(bytes)) if record::decode(&bytes).is_none() => bytes,
+            Some(Excerpt::Start(bytes)) if !record::is_of_this_version(&bytes) => bytes,
+            _ => return Ok(guard),
+        };
+        let _ = guard.release().await;
+        Err(NotAcquired::Found(unreadable))
+    }
+
+    /// Identical submissions meet at the twins' lock, where all but one wait for an answer. That
+    /// one then queues with different submissions for the rivals' lock.
+    async fn take_both(
         &self,
         record: Name,
         fingerprint: &Digest,
-        behind: Option<Name>,
-    ) -> Option<Box<Probe>> {
-        let probe =
-            || Box::new(Probe::Match { record, prefix: record::prefix(fingerprint), behind });
-        (!self.policy.remember.is_zero()).then(probe)
-    }
-
-    /// Takes two locks. Identical submissions meet at the first, where all but one wait for an
-    /// answer. That one then queues with different submissions for the second.
-    async fn replayed(&self, record: Name, fingerprint: &Digest) -> Result<Attempt, Denial> {
-        let lock = self.submission.lock;
-        let twins = lock.beside(Hasher::new("twins").part(lock.id).part(fingerprint).digest());
-        let mut claim = self.claim(twins, WaitsFor::Twin, Some(fingerprint));
+    ) -> Result<LockGuard, NotAcquired> {
+        let rivals = self.submission.lock;
+        let twins = rivals.beside(Hasher::new("twins").part(rivals.id).part(fingerprint).digest());
+        let mut request = self.request(twins, WaitPolicy::ForTwin);
         // While another submission runs, the latest success is about to change.
-        claim.acquire.probe = self.remembered(record, fingerprint, Some(lock));
-        claim.acquire.share = Some(self.policy.max_wait + Duration::from_secs(1));
-        let first = self.locker.acquire(&mut claim).await.map_err(|miss| self.deny(miss))?;
+        request.acquire.probe = self.remembered(record, Some(rivals));
+        request.acquire.share =
+            Some(self.options.max_wait.unwrap_or_default() + Duration::from_secs(1));
+        let twins = self.locker.acquire(request).await?;
 
-        let miss = match self.locker.acquire(&mut self.compared(record, fingerprint)).await {
-            Ok(second) => match unreadable_record(&second) {
-                None => return Ok(Attempt::new(self.policy, self.submission, first, Some(second))),
-                Some(miss) => miss,
-            },
-            // The release is queued as `first` drops. Waiting for it would double the timeout.
-            Err(miss @ Miss::Store(_)) => return Err(self.deny(miss)),
-            Err(miss) => miss,
-        };
-        Err(self.undo_and_deny(first, miss).await)
+        match self.take(self.compared(record)).await {
+            Ok(rivals) => Ok(twins.with_second(rivals)),
+            // The release is queued as the guard drops. Waiting for it would double the timeout.
+            Err(why @ NotAcquired::Store(_)) => Err(why),
+            Err(why) => {
+                let _ = twins.release().await;
+                Err(why)
+            }
+        }
     }
 
-    async fn undo_and_deny(&self, hold: Hold, miss: Miss) -> Denial {
-        let _ = hold.release().await;
-        self.deny(miss)
-    }
-
-    fn deny(&self, miss: Miss) -> Denial {
-        let Submission { lock, kind } = *self.submission;
-        let fingerprint = match kind {
-            Kind::Plain => None,
-            Kind::Compared { fingerprint, .. } | Kind::Keyed { fingerprint } => Some(fingerprint),
-        };
+    fn deny(&self, why: NotAcquired) -> Denial {
+        let (Submission { lock, kind }, fingerprint) =
+            (*self.submission, self.submission.fingerprint());
         let is_keyed = matches!(kind, Kind::Keyed { .. });
-        let name = match (&miss, kind) {
-            (Miss::Found(_), Kind::Compared { record, .. }) => record,
+        let name = match (&why, kind) {
+            (NotAcquired::Found(_), Kind::Compared { record, .. }) => record,
             _ => lock,
         };
-        let reason = match miss {
-            Miss::Busy(note) if is_keyed && note[..].try_into().ok() != fingerprint => {
+        let reason = match why {
+            NotAcquired::Busy(note) if is_keyed && note[..].try_into().ok() != fingerprint => {
                 Reason::PayloadMismatch
             }
-            Miss::Busy(_) | Miss::TimedOut => Reason::InFlight,
-            Miss::TooManyWaiters => Reason::TooManyWaiters,
-            Miss::Vanished => Reason::OutcomeUnknown,
-            Miss::Store(error) => Reason::Store(error),
-            Miss::Found(bytes) => match record::decode(&bytes) {
+            NotAcquired::Busy(_) | NotAcquired::TimedOut => Reason::InFlight,
+            NotAcquired::TooManyWaiters => Reason::TooManyWaiters,
+            NotAcquired::Vanished => Reason::OutcomeUnknown,
+            NotAcquired::Store(error) => Reason::Store(error),
+            NotAcquired::Found(bytes) => match record::decode(&bytes) {
                 None => Reason::UnreadableRecord,
                 Some(record) if Some(record.fingerprint) != fingerprint => Reason::PayloadMismatch,
                 Some(Record { state: State::Started, .. }) => Reason::OutcomeUnknown,
                 Some(Record { state: State::Answered(answer), .. })
-                    if is_keyed || self.policy.on_duplicate == OnDuplicate::Replay =>
+                    if is_keyed || self.options.replays =>
                 {
                     Reason::Replay(answer)
                 }

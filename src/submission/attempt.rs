@@ -1,15 +1,13 @@
 //! A submission that has its lock, from before its handler starts until its outcome is stored.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::{Either, join};
 
-use super::{Kind, Submission, record};
+use super::{Kind, Options, Submission, record};
 use crate::{
-    lock::{Hold, LeaseView, Released},
-    settings::Policy,
-    store::{Digest, Settle, StoreError, Token},
+    lock::{LockGuard, Released},
+    store::{Digest, LeaseState, Payload, StoreError, Token},
 };
 
 /// How a handler ended.
@@ -44,18 +42,18 @@ impl<C> AsRef<[u8]> for Charged<C> {
 /// Dropped before [`Self::start`], it leaves no trace. Dropped after, its outcome is unknown.
 #[derive(Debug)]
 pub(crate) struct Attempt {
-    hold: Hold,
+    guard: LockGuard,
     recording: Option<Box<Recording>>,
 }
 
 #[derive(Debug)]
 struct Recording {
-    /// With `replay`, the lock that rivals share; the attempt's own is then its twins'.
-    rivals: Option<Hold>,
-    /// The release that leaves no trace, from which the others are made.
-    undo: Settle,
     fingerprint: Digest,
+    /// What the acquire wrote.
+    marker: Option<Bytes>,
     is_keyed: bool,
+    /// Whether twins wait for its answer.
+    is_shared: bool,
     keep_success: Option<Duration>,
     keep_failure: Option<Duration>,
 }
@@ -71,97 +69,79 @@ impl Recording {
 }
 
 impl Attempt {
-    pub(super) fn new(
-        policy: &Policy,
-        submission: &Submission,
-        hold: Hold,
-        rivals: Option<Hold>,
-    ) -> Self {
-        let (fingerprint, keep_success, is_keyed) = match submission.kind {
-            Kind::Plain => return Self { hold, recording: None },
-            Kind::Compared { fingerprint, .. } => (fingerprint, policy.remember, false),
-            Kind::Keyed { fingerprint } => (fingerprint, policy.retention, true),
-        };
+    pub(super) fn new(options: &Options, submission: &Submission, mut guard: LockGuard) -> Self {
+        let is_keyed = matches!(submission.kind, Kind::Keyed { .. });
+        let keep_success = if is_keyed { options.retention } else { options.remember };
         let keep_success = Some(keep_success).filter(|keep| !keep.is_zero());
-        let keep_failure = keep_success.filter(|_| is_keyed && !policy.retry_failed);
-        let recording = hold.settle().cloned().map(|undo| {
-            Box::new(Recording { rivals, undo, fingerprint, is_keyed, keep_success, keep_failure })
+        let keep_failure = keep_success.filter(|_| is_keyed && !options.retry_failed);
+        let recording = submission.fingerprint().zip(guard.settle()).map(|(fingerprint, undo)| {
+            let (marker, is_shared) = (undo.marker.clone(), undo.share.is_some());
+            Box::new(Recording {
+                fingerprint,
+                marker,
+                is_keyed,
+                is_shared,
+                keep_success,
+                keep_failure,
+            })
         });
-        Self { hold, recording }
-    }
-
-    fn holds(&self) -> impl Iterator<Item = &Hold> {
-        let rivals = self.recording.as_ref().and_then(|recording| recording.rivals.as_ref());
-        [&self.hold].into_iter().chain(rivals)
+        Self { guard, recording }
     }
 
     /// Why the attempt is guarded in this process alone, if it is.
     pub(crate) fn outage(&self) -> Option<&StoreError> {
-        self.holds().find_map(Hold::outage)
+        self.guard.outage()
+    }
+
+    pub(crate) fn leases(&self) -> [Option<Arc<LeaseState>>; 2] {
+        self.guard.leases()
     }
 
     pub(crate) fn is_keyed(&self) -> bool {
         self.recording.as_ref().is_some_and(|recording| recording.is_keyed)
     }
 
-    pub(crate) fn may_want_answer(&self) -> bool {
-        self.wants_answer(Outcome::Success)
-    }
-
     /// Whether anyone could be given the answer that goes with `outcome`.
     pub(crate) fn wants_answer(&self, outcome: Outcome) -> bool {
         self.recording.as_ref().is_some_and(|recording| match recording.is_keyed {
             true => recording.keep(outcome).is_some(),
-            false => recording.undo.share.is_some() && outcome != Outcome::Retryable,
+            false => recording.is_shared && outcome != Outcome::Retryable,
         })
     }
 
-    /// Call this just before the handler. It adds the attempt's locks to the handler's `view`.
-    pub(crate) fn start(&mut self, view: &mut LeaseView) {
-        self.holds().for_each(|hold| hold.add_to(view));
-        if let Some(recording) = &self.recording {
-            // From here on a key's marker stays, and twins hear that the outcome is unknown.
-            self.hold.settle_with(recording.undo.share.map(|_| Settle {
-                answer: record::started(&recording.fingerprint, Token::unique()),
-                ..recording.undo.clone()
-            }));
-        }
+    /// Call this just before the handler.
+    pub(crate) fn start(&mut self) {
+        self.record::<()>(Outcome::Unknown, None);
     }
 
-    /// Gives up before the handler has started.
-    pub(crate) async fn abandon(self) -> Result<Released, StoreError> {
-        self.finish::<()>(Outcome::Retryable, None).await
-    }
-
-    /// Stores the outcome and releases the lock, in one step.
-    pub(crate) fn finish<C: Send + 'static>(
-        self,
+    /// Sets what the release will store, whether it comes from [`Self::finish`] or from a drop.
+    pub(crate) fn record<C: Send + 'static>(
+        &mut self,
         outcome: Outcome,
         answer: Option<Answer<C>>,
-    ) -> impl Future<Output = Result<Released, StoreError>> + use<C> {
-        let Self { mut hold, recording } = self;
-        let Some(recording) = recording else { return Either::Left(hold.release()) };
-        let keep = recording.keep(outcome);
-        let Recording { rivals, undo, fingerprint, .. } = *recording;
-        if outcome != Outcome::Unknown {
-            let answer = match answer {
-                Some(Answer { head, body, charge }) => {
-                    Bytes::from_owner(Charged(record::answered(&fingerprint, &head, &body), charge))
-                }
-                None if outcome == Outcome::Retryable || keep.or(undo.share).is_none() => {
-                    Bytes::new()
-                }
-                None => record::finished(&fingerprint),
-            };
-            hold.settle_with(Some(Settle { answer, keep, ..undo }));
-        }
-        // The record goes first, so the next rival sees it.
-        let own = hold.release();
-        let Some(rivals) = rivals.map(Hold::release) else { return Either::Left(own) };
-        Either::Right(Box::pin(async move {
-            match join(own, rivals).await {
-                (Ok(Released::Held), other) | (other, _) => other,
-            }
-        }))
+    ) {
+        let (Some(recording), Some(settle)) = (&self.recording, self.guard.settle()) else {
+            return;
+        };
+        let Recording { fingerprint, is_shared, .. } = &**recording;
+        settle.keep = recording.keep(outcome);
+        // A key's marker stays while its outcome is unknown.
+        settle.marker = recording.marker.clone().filter(|_| outcome != Outcome::Unknown);
+        settle.payload = (outcome != Outcome::Retryable && (*is_shared || settle.keep.is_some()))
+            .then(|| {
+                let fallback = match outcome {
+                    Outcome::Unknown => record::started(fingerprint, Token::unique()),
+                    _ => record::finished(fingerprint),
+                };
+                let whole = answer.map_or(fallback.clone(), |Answer { head, body, charge }| {
+                    Bytes::from_owner(Charged(record::answered(fingerprint, &head, &body), charge))
+                });
+                Payload { whole, fallback }
+            });
+    }
+
+    /// Stores the outcome and releases the locks, in one step.
+    pub(crate) fn finish(self) -> impl Future<Output = Result<Released, StoreError>> {
+        self.guard.release()
     }
 }

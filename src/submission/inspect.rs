@@ -6,7 +6,7 @@ use super::{
     Reference,
     record::{self, State},
 };
-use crate::store::{Backend, Key, Op, Reply, StoreError};
+use crate::store::{Backend, Forgotten, Op, StoreError, Token};
 
 /// What the store knows of a submission. `expires_in` is how long that will remain so.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,24 +38,13 @@ pub enum SubmissionState {
     },
 }
 
-/// What came of forgetting a submission.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Forgotten {
-    /// Its record is gone, so it can run again.
-    Removed,
-    /// There was no record.
-    Absent,
-    /// It is running now, and was left alone.
-    InFlight,
-}
-
 /// `status_of` reads a stored answer, whose bytes are opaque here.
 pub(crate) async fn inspect(
-    store: &dyn Backend,
+    store: &(dyn Backend + 'static),
     Reference(name): Reference,
     status_of: fn(&[u8]) -> Option<u16>,
 ) -> Result<SubmissionState, StoreError> {
-    let seen = store.submit(Op::Peek { lock: name, record: Key::Record(name) }).await?.into_seen();
+    let seen = store.peek(name).await?;
     Ok(match (seen.holder, seen.record) {
         (Some((_, expires_in)), _) => SubmissionState::InFlight { expires_in },
         (None, None) => SubmissionState::Absent,
@@ -73,12 +62,8 @@ pub(crate) async fn inspect(
 }
 
 pub(crate) async fn forget(
-    store: &dyn Backend,
+    store: &(dyn Backend + 'static),
     Reference(name): Reference,
 ) -> Result<Forgotten, StoreError> {
-    Ok(match store.submit(Op::Forget { name }).await? {
-        Reply::Done => Forgotten::Removed,
-        Reply::Busy(_) => Forgotten::InFlight,
-        _ => Forgotten::Absent,
-    })
+    store.call(|caller| Op::Forget { name, token: Token::unique(), caller }).await
 }

@@ -53,6 +53,10 @@ fn encode(fingerprint: &Digest, state: u8, payload: &[&[u8]]) -> Vec<u8> {
     bytes
 }
 
+pub(super) fn is_of_this_version(start: &[u8]) -> bool {
+    start.starts_with(&MAGIC_AND_VERSION)
+}
+
 /// `None` for a record that is damaged, or of another version.
 pub(super) fn decode(bytes: &Bytes) -> Option<Record> {
     let (checked, checksum) = bytes.split_last_chunk()?;

@@ -19,6 +19,7 @@ async fn check_contract(stores: [impl Store + Clone; 2]) {
     let app = Pair::on(stores, |guard| {
         guard
             .idempotency_key(IdempotencyKey::Optional)
+            .max_waiters(1)
             .route(Route::new("/queue").on_duplicate(OnDuplicate::Queue))
             .route(Route::new("/replay").on_duplicate(OnDuplicate::Replay))
             .route(Route::new("/remember").remember(ms(5000)))
@@ -103,8 +104,14 @@ async fn duplicates_meet_each_policy(app: &Pair) {
         (post("/queue", "ann").key("3"), "401", "200"),
     ] {
         let first = app.hold(&submit.clone().answering(ending)).await;
+        let (runs, waits) = (app.probe.runs(), duplicate_gets != "409 in_flight");
         let duplicate = submit.start(app.b);
-        pause(150).await;
+        if waits {
+            app.until_full(1, &submit).await;
+        } else {
+            eventually("it is refused", async || duplicate.is_finished()).await;
+        }
+        assert_eq!((duplicate.is_finished(), app.probe.runs()), (!waits, runs));
         app.probe.open();
         first.await.unwrap();
         assert_eq!(duplicate.await.unwrap().gist(), duplicate_gets, "{submit:?}");
@@ -187,7 +194,7 @@ async fn single_server() {
 #[tokio::test(flavor = "multi_thread")]
 async fn acl_user_on_another_database_with_resp3() {
     let commands = "+evalsha +script|load +get +mget +set +psetex +setrange +getrange +exists +del +pexpire +pttl +rename \
-                    +renamenx +copy +time +publish +subscribe +ping +info +wait +select";
+                    +copy +time +publish +subscribe +ping +info +wait +select";
     let redis =
         Redis::with(&format!("user app on >p@ss:/ ~shop:* resetchannels &shop:* {commands}")).await;
     let options =

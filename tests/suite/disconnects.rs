@@ -124,9 +124,7 @@ async fn requests_cancelled_at_random_points_leave_nothing_behind() {
         let holding = tokio::spawn(apps[holder].clone().oneshot(held));
         probe.until_runs(runs + 1).await;
         let waiting = tokio::spawn(apps[waiter].clone().oneshot(post("/queue", "ann").request()));
-        let subscribers =
-            async || redis.get::<(String, usize)>("PUBSUB NUMSUB submit-guard:v1:wake").await.1;
-        eventually("it subscribes", async || subscribers().await > holder).await;
+        eventually("it subscribes", async || redis.subscribers().await > holder).await;
         probe.open();
         assert!(holding.await.is_ok() && waiting.await.is_ok());
     }

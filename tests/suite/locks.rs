@@ -1,6 +1,8 @@
 //! The lock API. What it does on every store is in `contract`.
 
-use submit_guard::{LockError, Locks, MemoryStore, RedisOptions, Released, StoreErrorKind};
+use submit_guard::{
+    LockError, Locks, MemoryStore, RedisOptions, Released, RunError, StoreErrorKind,
+};
 use tokio::{runtime::Handle, time::Instant};
 
 use crate::support::*;
@@ -125,20 +127,22 @@ async fn an_outage_is_neither_contention_nor_a_timeout() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn run_reports_a_lost_lease_but_not_a_failed_release() {
+async fn run_reports_a_lost_lease_with_the_output_but_not_a_failed_release() {
     let store = MemoryStore::new();
     let locks = Locks::new(store.clone());
     let outage_for = async |millis| {
         let result = locks.run("a", |_| async {
             store.set_outage(true);
             pause(millis).await;
+            "the output"
         });
         let result = result.await;
         store.set_outage(false);
         result
     };
-    assert_eq!(outage_for(9_990).await, Ok(()));
-    assert_eq!(outage_for(10_000).await, Err(LockError::Lost));
+    assert_eq!(outage_for(9_990).await, Ok("the output"));
+    let lost = outage_for(10_000).await.unwrap_err();
+    assert_eq!((&lost, lost.clone().into()), (&RunError::Lost("the output"), LockError::Lost));
 }
 
 #[tokio::test(start_paused = true)]

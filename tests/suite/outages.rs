@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use submit_guard::{
-    IdempotencyKey, Locks, OnDuplicate, OnStoreError, RedisOptions, RedisStore, Route,
-    StoreErrorKind,
+    Forgotten, IdempotencyKey, Identity, Locks, OnDuplicate, OnStoreError, RedisOptions,
+    RedisStore, Reference, Released, Route, StoreErrorKind,
 };
 
 use crate::support::*;
@@ -179,11 +179,7 @@ async fn a_full_redis_grants_nothing_but_still_releases() {
 
     redis.run("CONFIG SET maxmemory 0").await;
     app.guards[0].shutdown(ms(5000)).await.unwrap();
-    assert_eq!(
-        submit.to(app.b).await.gist(),
-        "200 replayed",
-        "the record was written once there was room"
-    );
+    assert_eq!(submit.to(app.b).await.gist(), "200 replayed");
 }
 
 #[tokio::test]
@@ -246,4 +242,79 @@ fn a_store_reconnects_in_each_runtime_that_uses_it() {
     for _ in 0..2 {
         assert_eq!(runtime().block_on(locks.run("a", |_| async {})), Ok(()));
     }
+}
+
+/// Runs `operation` until Redis has done something that `is_done` can see, and loses that reply.
+/// The repeat arrives after `meanwhile`.
+async fn with_lost_reply<T>(
+    proxy: &mut Stepper,
+    operation: impl Future<Output = T>,
+    is_done: impl AsyncFn() -> bool,
+    meanwhile: impl Future<Output = ()>,
+) -> T {
+    proxy.step(true);
+    let meddle = async {
+        loop {
+            let mut exchange = proxy.next().await;
+            exchange.execute().await;
+            if is_done().await {
+                meanwhile.await;
+                return proxy.step(false);
+            }
+            exchange.deliver().await;
+        }
+    };
+    tokio::join!(operation, meddle).0
+}
+
+#[tokio::test]
+async fn a_repeated_forget_spares_the_next_answer() {
+    let redis = Redis::start().await;
+    let mut proxy = Stepper::to(redis.port).await;
+    let stores = [RedisStore::connect(proxy.url()).await.unwrap(), redis.store().await];
+    let app = Pair::on(stores, |guard| guard.idempotency_key(IdempotencyKey::Required)).await;
+    // The two answers are alike to the byte.
+    let submit = post("/pay", "ann").key("k").answering("bytes=5");
+    submit.to(app.b).await;
+    let forget = app.guards[0].forget(Reference::for_key(&Identity::cookie("session"), "ann", "k"));
+    let is_done = async || redis.keys("*:r:*").await.is_empty();
+    let run_again = async { assert_eq!(submit.to(app.b).await.gist(), "200") };
+    assert_eq!(
+        with_lost_reply(&mut proxy, forget, is_done, run_again).await,
+        Ok(Forgotten::Removed)
+    );
+    assert_eq!(submit.to(app.b).await.gist(), "200 replayed");
+}
+
+#[tokio::test]
+async fn a_forget_that_arrives_after_its_caller_gave_up_does_nothing() {
+    let redis = Redis::start().await;
+    let mut proxy = Stepper::to(redis.port).await;
+    let app = pair_through(proxy.url(), &redis).await;
+    let submit = post("/pay", "ann").key("k");
+    submit.to(app.b).await;
+    proxy.step(true);
+    let forget = app.guards[0].forget(Reference::for_key(&Identity::cookie("session"), "ann", "k"));
+    let (result, mut late) = tokio::join!(forget, proxy.next());
+    proxy.step(false);
+    assert_eq!(result.unwrap_err().kind(), StoreErrorKind::Timeout);
+    app.guards[0].shutdown(ms(5000)).await.unwrap();
+    late.execute().await;
+    assert_eq!(submit.to(app.b).await.gist(), "200 replayed");
+}
+
+#[tokio::test]
+async fn a_repeated_forced_release_spares_the_next_holder() {
+    let redis = Redis::start().await;
+    let mut proxy = Stepper::to(redis.port).await;
+    let operator = Locks::new(RedisStore::connect(proxy.url()).await.unwrap());
+    let [stuck, next] = [redis.store().await, redis.store().await].map(Locks::new);
+    let (_stuck, mut successor) = (stuck.lock("a").await.unwrap(), None);
+    let is_done = async || redis.keys("*:l:*").await.is_empty();
+    let take_over = async { successor = next.try_lock("a").await.ok() };
+    assert_eq!(
+        with_lost_reply(&mut proxy, operator.force_release("a"), is_done, take_over).await,
+        Ok(true)
+    );
+    assert_eq!(successor.unwrap().release().await, Ok(Released::Held));
 }

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
+use futures_util::future::join_all;
 use submit_guard::{Builder, MemoryStore, OnDuplicate, RedisStore};
 use tokio::task::JoinSet;
 use tower::{Layer, limit::ConcurrencyLimit};
@@ -14,12 +15,12 @@ fn queue(guard: Builder) -> Builder {
 
 #[tokio::test]
 async fn queued_handlers_never_overlap_and_keep_their_order_within_an_instance() {
-    let (_redis, app) = Pair::start(queue).await;
+    let (redis, app) = Pair::start(queue).await;
     let mut submits = vec![app.hold(&post("/orders", "ann").body("0")).await];
-    for i in 1..40 {
-        submits.push(post("/orders", "ann").body(i.to_string()).taking(2).start(app.nth(i)));
-        pause(10).await;
-    }
+    submits.extend(
+        (1..40).map(|i| app.enqueue(i % 2, &post("/orders", "ann").body(i.to_string()).taking(2))),
+    );
+    redis.until_awaited().await;
     app.probe.open();
     assert_eq!(count(&all(submits).await, "200"), 40);
 
@@ -74,14 +75,14 @@ async fn a_waiter_that_timed_out_or_whose_client_left_never_runs() {
     assert_eq!(count(&late, "409 in_flight"), 6);
     assert!(started.elapsed() >= ms(300));
 
-    let gone: Vec<_> = (0..6).map(|i| post("/orders", "ann").start(app.nth(i))).collect();
-    pause(50).await;
+    let gone: Vec<_> = (0..6).map(|i| app.enqueue(i % 2, &post("/orders", "ann"))).collect();
     gone.iter().for_each(|waiter| waiter.abort());
-    app.guards[1].shutdown(ms(200)).await.unwrap();
-    pause(20).await;
+    assert!(join_all(gone).await.iter().all(Result::is_err), "they left before their time was up");
     app.probe.open();
     first.await.unwrap();
-    pause(100).await;
+    for guard in &app.guards {
+        guard.shutdown(ms(5000)).await.unwrap();
+    }
     assert_eq!((app.probe.runs(), redis.keys("*").await.len()), (1, 0));
 }
 
@@ -90,10 +91,8 @@ async fn waiters_past_the_limit_are_refused() {
     let (_redis, app) = Pair::start(|guard| queue(guard).max_waiters(3)).await;
     let first = app.hold(&post("/orders", "ann")).await;
     let mut submits = vec![first];
-    for i in 0..6 {
-        submits.push(post("/orders", "ann").start(app.nth(i)));
-        pause(30).await;
-    }
+    submits.extend((0..6).map(|i| app.enqueue(i % 2, &post("/orders", "ann"))));
+    app.until_full(1, &post("/orders", "ann")).await;
     for instance in [app.a, app.b] {
         let answer = post("/orders", "ann").to(instance).await;
         assert_eq!(
@@ -106,35 +105,24 @@ async fn waiters_past_the_limit_are_refused() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn five_hundred_waiters_all_end_although_the_subscription_is_cut() {
-    let (redis, app) = Pair::start(|guard| queue(guard).max_wait(ms(3000))).await;
+async fn five_hundred_waiters_all_run_although_the_subscription_is_cut() {
+    let (redis, app) = Pair::start(|guard| queue(guard).max_wait(ms(30_000))).await;
     let first = app.hold(&post("/orders", "ann")).await;
-    let (connections, started) =
-        (redis.info::<u32>("connected_clients").await.unwrap(), Instant::now());
-    let services = app.guards.clone().map(|guard| app.probe.router().layer(guard));
-    let waiters: Vec<_> = (0..500)
-        .map(|i| {
-            let service = services[i % 2].clone();
-            tokio::spawn(async move { post("/orders", "ann").taking(0).call(&service).await })
-        })
-        .collect();
-    pause(100).await;
-    assert!(
-        redis.info::<u32>("connected_clients").await.unwrap() <= connections + 3,
-        "waiting opens no more"
-    );
+    let connections = redis.info::<u32>("connected_clients").await.unwrap();
+    let waiters: Vec<_> =
+        (0..500).map(|i| app.enqueue(i % 2, &post("/orders", "ann").taking(0))).collect();
+    eventually("the other instance subscribes", async || redis.subscribers().await == 1).await;
+    let now = redis.info::<u32>("connected_clients").await.unwrap();
+    assert!(now <= connections + 3, "waiting opens no more");
 
     app.probe.open();
     let mut random = fastrand::Rng::with_seed(3);
     while !waiters.iter().all(|waiter| waiter.is_finished()) {
         redis.run("CLIENT KILL TYPE pubsub").await;
         pause(random.u64(..60)).await;
-        assert!(started.elapsed() < ms(3500), "some waiter is past its deadline");
     }
-    let answers = all(waiters).await;
-    assert_eq!(count(&answers, "200") + count(&answers, "409 in_flight"), 500);
-    assert_eq!((first.await.unwrap().status, app.probe.log().most_active), (200, 1));
-    assert_eq!(app.probe.runs(), 1 + count(&answers, "200"));
+    assert_eq!((first.await.unwrap().status, count(&all(waiters).await, "200")), (200, 500));
+    assert_eq!((app.probe.runs(), app.probe.log().most_active), (501, 1));
 }
 
 #[tokio::test(start_paused = true)]

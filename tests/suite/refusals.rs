@@ -122,12 +122,21 @@ async fn observe_reports_and_lets_everything_run() {
     assert_eq!(app.probe.events("refused") + app.probe.events("replayed"), 0);
 }
 
+/// The store records from a thread of its own, so the recorder must be the whole process's.
+#[cfg(feature = "metrics")]
+#[tokio::test(flavor = "multi_thread")]
+async fn metrics_are_labelled_by_template_and_never_by_identity() {
+    assert_eq!(Process::of_test("refusals::metered_app", &[]).hear(), "checked");
+}
+
 #[cfg(feature = "metrics")]
 #[tokio::test]
-async fn metrics_are_labelled_by_template_and_never_by_identity() {
+#[ignore = "a child process of other tests"]
+async fn metered_app() {
     use metrics_util::debugging::{DebugValue, DebuggingRecorder};
     let recorder = DebuggingRecorder::new();
-    let _installed = metrics::set_default_local_recorder(&recorder);
+    let snapshotter = recorder.snapshotter();
+    recorder.install().unwrap();
     let (redis, probe) = (Redis::start().await, Arc::<Probe>::default());
     let guard =
         probe.builder(redis.store().await).on_duplicate(OnDuplicate::Queue).max_wait(ms(10));
@@ -145,8 +154,7 @@ async fn metrics_are_labelled_by_template_and_never_by_identity() {
         };
         format!("{} {labels:?} {count}", key.key().name())
     };
-    let mut seen: Vec<_> =
-        recorder.snapshotter().snapshot().into_vec().into_iter().map(describe).collect();
+    let mut seen: Vec<_> = snapshotter.snapshot().into_vec().into_iter().map(describe).collect();
     seen.sort();
     assert_eq!(
         seen,
@@ -158,4 +166,6 @@ async fn metrics_are_labelled_by_template_and_never_by_identity() {
             r#"submit_guard_wait_seconds ["/orders/{id}"] histogram"#,
         ]
     );
+    drop(redis);
+    tell_parent("checked");
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use submit_guard::{Builder, Fingerprint, LockBy, MemoryStore, OnDuplicate, Route};
+use submit_guard::{Builder, Fingerprint, LockBy, MemoryStore, OnDuplicate, RedisStore, Route};
 
 use crate::{leases::hanging_instance, support::*};
 
@@ -26,6 +26,27 @@ async fn fifty_duplicates_get_one_answer_even_a_500() {
     }
     let again = post("/orders", "ann").body("500");
     assert_eq!(again.to(app.b).await.gist(), "200", "a failure is not remembered");
+}
+
+#[tokio::test]
+async fn a_retry_after_a_failure_runs_although_a_twin_has_yet_to_hear_of_it() {
+    let redis = Redis::start().await;
+    let mut proxy = Stepper::to(redis.port).await;
+    proxy.forbid_subscribing();
+    let app =
+        Pair::on([redis.store().await, RedisStore::connect(proxy.url()).await.unwrap()], replay)
+            .await;
+    let (submit, service) =
+        (post("/orders", "ann"), app.probe.router().layer(app.guards[1].clone()));
+    let (first, twin) = (app.hold(&submit.clone().answering(500)).await, submit.start(app.b));
+    redis.until_awaited().await;
+    proxy.step(true);
+    let poll = proxy.next().await;
+    proxy.step(false);
+    app.probe.open();
+    assert_eq!(first.await.unwrap().gist(), "500");
+    let (retry, ()) = tokio::join!(biased; submit.call(&service), poll.pass());
+    assert_eq!([twin.await.unwrap().gist(), retry.gist()], ["500 replayed", "200"]);
 }
 
 #[tokio::test]

@@ -1,6 +1,8 @@
 //! Replicas, failovers and resharding.
 
-use submit_guard::{IdempotencyKey, Locks, RedisOptions, RedisStore, ReplicaAck, StoreErrorKind};
+use submit_guard::{
+    IdempotencyKey, Locks, RedisOptions, RedisStore, ReplicaAck, Route, StoreErrorKind,
+};
 
 use crate::support::*;
 
@@ -175,6 +177,32 @@ async fn a_single_url_is_reconnected_when_its_server_turns_read_only_or_silent()
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn an_outcome_reaches_a_new_primary_whose_address_moves_a_second_late() {
+    let old = Redis::start().await;
+    let (new, address) = (old.replica().await, Proxy::to(old.port).await);
+    let connect = async || RedisStore::connect(address.url()).await.unwrap();
+    let app = Pair::on([connect().await, connect().await], |guard| {
+        guard
+            .ttl(ms(3000))
+            .idempotency_key(IdempotencyKey::Required)
+            .route(Route::new("/hook").retry_failed(true))
+    })
+    .await;
+    let (success, refused) = (post("/hook", "ann").key("1"), post("/pay", "ann").key("2"));
+    let running = [app.hold(&success).await, app.hold(&refused.clone().answering(429)).await];
+    new.run("REPLICAOF NO ONE").await;
+    app.probe.open();
+    pause(1000).await;
+    address.meddle(|meddling| meddling.upstream = new.port);
+    all(running).await;
+    app.guards[0].shutdown(ms(5000)).await.unwrap();
+    assert_eq!(
+        [success.to(app.b).await.gist(), refused.to(app.b).await.gist()],
+        ["200 replayed", "200"]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_lock_needs_a_replicas_confirmation_but_a_renewal_does_not() {
     let primary = Redis::start().await;
     let mut replica = primary.replica().await;
@@ -198,7 +226,7 @@ async fn a_lock_needs_a_replicas_confirmation_but_a_renewal_does_not() {
     }
     assert!(!lease.is_lost());
     auto.holder("new").await.unwrap();
-    off.try_lock("new").await.expect("the unconfirmed lock was undone").release().await.unwrap();
+    off.run("new", |_| async {}).await.expect("the unconfirmed lock is undone");
 
     replica.stop();
     assert!(is_unconfirmed(&auto).await, "the replica may have been promoted");

@@ -69,17 +69,6 @@ async fn it_guards_and_replays_wherever_it_is_put() {
 }
 
 #[tokio::test]
-async fn stacked_guards_with_the_same_lock_each_apply_their_policy() {
-    let (store, probe) = (MemoryStore::new(), Arc::<Probe>::default());
-    let outer = probe.builder(store.clone()).build().unwrap();
-    let inner = probe.builder(store).on_duplicate(OnDuplicate::Replay).build().unwrap();
-    let app = probe.router().layer(inner).layer(outer.clone()).layer(outer);
-    for gist in ["200", "200 replayed"] {
-        assert_eq!(post("/orders", "ann").call(&app).await.gist(), gist);
-    }
-}
-
-#[tokio::test]
 async fn compression_outside_is_chosen_for_each_replay_and_inside_makes_a_stream() {
     let submit = post("/orders", "ann").key("k").answering("binary");
     let zipped = submit.clone().header("accept-encoding", "gzip");

@@ -12,7 +12,7 @@ use axum::{
     response::{AppendHeaders, IntoResponse, Response},
     routing::{MethodRouter, any},
 };
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use submit_guard::{Builder, Identity, LeaseView, Retryable, Store, SubmitGuardLayer};
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
@@ -146,6 +146,9 @@ async fn handle(
             let bytes: Vec<u8> = (0..=255).cycle().take(70_000).collect();
             (StatusCode::CREATED, AppendHeaders(headers), bytes).into_response()
         }
+        sized if sized.starts_with("bytes=") => {
+            vec![7_u8; sized[6..].parse().unwrap()].into_response()
+        }
         status => (status.parse::<StatusCode>().unwrap(), text).into_response(),
     }
 }
@@ -198,6 +201,35 @@ impl Pair {
     /// Alternates between the instances.
     pub fn nth(&self, index: usize) -> SocketAddr {
         [self.a, self.b][index % 2]
+    }
+
+    /// Starts `submit` within the process. It has joined its lock's queue when this returns.
+    pub fn enqueue(
+        &self,
+        instance: usize,
+        submit: &super::Submit,
+    ) -> tokio::task::JoinHandle<super::Answer> {
+        let (service, submit) =
+            (self.probe.router().layer(self.guards[instance].clone()), submit.clone());
+        let mut call =
+            Box::pin(tokio::task::coop::unconstrained(async move { submit.call(&service).await }));
+        assert!((&mut call).now_or_never().is_none(), "it did not wait");
+        tokio::spawn(call)
+    }
+
+    /// Returns once `max_waiters` duplicates of `submit` wait on an instance, which is when one
+    /// more is turned away.
+    pub async fn until_full(&self, instance: usize, submit: &super::Submit) {
+        let service = self.probe.router().layer(self.guards[instance].clone());
+        let guard = &self.guards[instance];
+        eventually("one has arrived", async || {
+            guard.shutdown(super::ms(0)).await.is_err_and(|left| left.locks > 0)
+        })
+        .await;
+        let is_full = async || {
+            submit.call(&service).now_or_never().is_some_and(|answer| answer.status == 429)
+        };
+        eventually("they wait", is_full).await;
     }
 
     /// Starts `submit` on the first instance, and returns once its handler is being held.

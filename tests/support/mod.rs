@@ -7,11 +7,12 @@ mod client;
 mod process;
 mod proxy;
 mod redis;
+mod stepper;
 mod topologies;
 
 use std::time::{Duration, Instant};
 
-pub use self::{app::*, client::*, process::*, proxy::*, redis::*, topologies::*};
+pub use self::{app::*, client::*, process::*, proxy::*, redis::*, stepper::*, topologies::*};
 
 pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)

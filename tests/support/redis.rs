@@ -121,6 +121,23 @@ impl Redis {
         stats.split([',', '=']).nth(1).unwrap().parse().unwrap()
     }
 
+    pub async fn subscribers(&self) -> usize {
+        self.get::<(String, usize)>("PUBSUB NUMSUB submit-guard:v1:wake").await.1
+    }
+
+    /// Returns once another instance waits on some lock.
+    pub async fn until_awaited(&self) {
+        eventually("a lock is awaited", async || {
+            for lock in self.keys("*:l:*").await {
+                if self.get::<String>(&format!("GETRANGE {lock} 0 0")).await == "w" {
+                    return true;
+                }
+            }
+            false
+        })
+        .await;
+    }
+
     pub async fn is_primary(&self) -> bool {
         self.info::<String>("role").await.as_deref() == Some("master")
     }

@@ -1,59 +1,58 @@
 //! The store for one process.
 
+mod records;
 mod table;
 
-use std::{
-    fmt,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{fmt, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::{runtime::Handle, time::Instant};
 
 use self::table::Table;
-use super::{Backend, Op, Pending, Store, StoreError, StoreErrorKind, Wakeups, sealed};
-
-const SHARDS: usize = 16;
+use super::{Backend, Op, Release, Store, StoreError, StoreErrorKind, Wakeups, sealed};
 
 /// Keeps locks and records in this process: for one instance, for development and for tests.
 ///
 /// Clones share their contents, so two layers on one `MemoryStore` behave like two instances on
-/// one Redis. It follows tokio's paused time, and purges what has expired.
+/// one Redis. It follows tokio's paused time, and purges what has expired as it is used.
 #[derive(Clone, Debug)]
 pub struct MemoryStore(Arc<Memory>);
 
 impl MemoryStore {
-    /// An empty store.
+    pub(crate) const DEFAULT_MAX_MEMORY: usize = 256 << 20;
+
+    /// An empty store, whose records may take 256 MiB.
     pub fn new() -> Self {
-        Self(Arc::new_cyclic(|this| Memory {
-            this: this.clone(),
-            shards: Default::default(),
-            wakeups: Wakeups::default(),
-            is_down: AtomicBool::new(false),
-            deferred: Mutex::default(),
-            is_purging: AtomicBool::new(false),
-        }))
+        Self::with_max_memory(Self::DEFAULT_MAX_MEMORY)
     }
 
-    /// Plays an outage. While it lasts every operation fails; releases take effect when it ends.
+    /// An empty store, whose records may take about this many bytes.
+    ///
+    /// At that bound the oldest answers give way, and their repeats get `already_submitted`. A
+    /// spent key stays spent, so once there are only those, requests that need a new record get
+    /// `store_unavailable`.
+    pub fn with_max_memory(bytes: usize) -> Self {
+        let state = State { table: Table::new(bytes), deferred: None };
+        Self(Arc::new(Memory { state: Mutex::new(state), wakeups: Wakeups::default() }))
+    }
+
+    /// Plays an outage. While it lasts every operation fails, and locks run out after their TTL.
+    /// Releases take effect when it ends.
     pub fn set_outage(&self, is_down: bool) {
-        let mut deferred = self.0.deferred.lock();
-        if !is_down {
-            deferred.drain(..).for_each(|release| drop(self.0.apply(release)));
+        let mut state = self.0.state.lock();
+        if is_down == state.deferred.is_some() {
+            return;
         }
-        self.0.is_down.store(is_down, Ordering::SeqCst);
+        state.table.set_renewing(!is_down);
+        let deferred = std::mem::replace(&mut state.deferred, is_down.then(Vec::new));
+        deferred.iter().flatten().for_each(|it| _ = state.table.release(it, &self.0.wakeups));
     }
 
-    /// How many locks and records are in memory. Expired ones count until they are purged.
+    /// How many locks and records it holds.
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.0.state.lock().table.len()
     }
 
-    /// Whether no lock or record is in memory.
+    /// Whether it holds no lock or record.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -74,47 +73,53 @@ impl sealed::Sealed for MemoryStore {
 }
 
 struct Memory {
-    this: Weak<Self>,
-    shards: [Mutex<Table>; SHARDS],
+    state: Mutex<State>,
     wakeups: Wakeups,
-    is_down: AtomicBool,
-    deferred: Mutex<Vec<Op>>,
-    is_purging: AtomicBool,
+}
+
+struct State {
+    table: Table,
+    /// During an outage, the releases that wait for its end.
+    deferred: Option<Vec<Release>>,
 }
 
 impl Memory {
-    fn len(&self) -> usize {
-        self.shards.iter().map(|shard| shard.lock().len()).sum()
+    /// The table is unlocked again before any caller hears, since a caller may submit more.
+    fn apply<T>(&self, step: impl FnOnce(&mut State) -> T) -> T {
+        step(&mut self.state.lock())
     }
+}
 
-    fn apply(&self, op: Op) -> Pending {
-        // A lock is always released in the end, so only a record can be left to expire.
-        let may_leave_record = matches!(&op, Op::Release(release) if release.settle.is_some())
-            || matches!(&op, Op::Acquire(acquire) if acquire.probe.is_some());
-        let shard = &self.shards[usize::from(op.lock().tag) % SHARDS];
-        let reply = shard.lock().apply(op, Instant::now(), &self.wakeups);
-        if may_leave_record
-            && !self.is_purging.load(Ordering::Relaxed)
-            && let Ok(runtime) = Handle::try_current()
-            && !self.is_purging.swap(true, Ordering::SeqCst)
-        {
-            runtime.spawn(Purger(self.this.clone()).run());
+impl State {
+    fn table(&mut self) -> Result<&mut Table, StoreError> {
+        let message = "the memory store is playing an outage";
+        match self.deferred {
+            Some(_) => Err(StoreError::new(StoreErrorKind::Unreachable, message)),
+            None => Ok(&mut self.table),
         }
-        Pending::ready(Ok(reply))
     }
 }
 
 impl Backend for Memory {
-    fn submit(&self, op: Op) -> Pending {
-        if self.is_down.load(Ordering::SeqCst) {
-            let mut deferred = self.deferred.lock();
-            if self.is_down.load(Ordering::SeqCst) {
-                deferred.extend(matches!(op, Op::Release(_)).then_some(op));
-                let message = "the memory store is playing an outage";
-                return Pending::ready(Err(StoreError::new(StoreErrorKind::Unreachable, message)));
+    fn submit(&self, op: Op) {
+        match op {
+            Op::Acquire(acquire, mut caller) => {
+                caller.answer(self.apply(|state| state.table()?.acquire(acquire)));
+            }
+            Op::Release(release, mut caller) => caller.answer(self.apply(|state| {
+                state.deferred.iter_mut().for_each(|deferred| deferred.push(release.clone()));
+                Ok(state.table()?.release(&release, &self.wakeups))
+            })),
+            Op::Renew { lock, token, mut caller, .. } => {
+                caller.answer(self.apply(|state| Ok(state.table()?.holds(lock, token))));
+            }
+            Op::Peek { lock, record, mut caller } => {
+                caller.answer(self.apply(|state| Ok(state.table()?.peek(lock, record))));
+            }
+            Op::Forget { name, mut caller, .. } => {
+                caller.answer(self.apply(|state| Ok(state.table()?.forget(name))));
             }
         }
-        self.apply(op)
     }
 
     fn wakeups(&self) -> &Wakeups {
@@ -125,42 +130,14 @@ impl Backend for Memory {
         true
     }
 
-    fn timeout(&self) -> Duration {
-        Duration::from_secs(1)
-    }
-
     fn backlog(&self) -> usize {
-        self.deferred.lock().len()
+        self.state.lock().deferred.as_ref().map_or(0, Vec::len)
     }
 }
 
 impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Memory").field("len", &self.len()).finish_non_exhaustive()
-    }
-}
-
-/// Frees expired values for as long as the store lives.
-struct Purger(Weak<Memory>);
-
-impl Purger {
-    async fn run(self) {
-        let mut left = 0;
-        loop {
-            // A pass visits every value, so a fuller store gets fewer of them.
-            tokio::time::sleep(Duration::from_secs(1) + Duration::from_micros(10) * left).await;
-            let Some(memory) = self.0.upgrade() else { return };
-            memory.shards.iter().for_each(|shard| shard.lock().purge(Instant::now()));
-            left = u32::try_from(memory.len()).unwrap_or(u32::MAX);
-        }
-    }
-}
-
-impl Drop for Purger {
-    /// Its runtime has ended. The next write starts another.
-    fn drop(&mut self) {
-        if let Some(memory) = self.0.upgrade() {
-            memory.is_purging.store(false, Ordering::SeqCst);
-        }
+        let len = self.state.lock().table.len();
+        f.debug_struct("Memory").field("len", &len).finish_non_exhaustive()
     }
 }

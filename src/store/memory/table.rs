@@ -1,189 +1,198 @@
-//! The store's operations on plain maps.
+//! The store's operations on plain maps. The Lua scripts do the same in Redis.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::{Arc, Weak},
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
+use super::records::Records;
 use crate::store::{
-    Acquire, Holder, Key, Name, Op, Probe, Release, Reply, Settle, Waiting, Wakeups, op::Seen,
+    Acquire, Acquired, Excerpt, Forgotten, Holder, Key, LeaseState, Name, Payload, Release, Seen,
+    Settle, StoreError, StoreErrorKind, Token, Waiting, Wakeups,
 };
 
-#[derive(Default)]
 pub(super) struct Table {
-    locks: Expiring<Lock>,
-    records: Expiring<Bytes>,
+    locks: HashMap<Key, Lock>,
+    records: Records,
     fence: u64,
 }
 
 struct Lock {
     holder: Holder,
     is_awaited: bool,
+    ttl: Duration,
+    /// Set for a turnstile, and during an outage. Otherwise a lock lasts as long as its lease,
+    /// which takes no renewing.
+    expires: Option<Instant>,
+    lease: Weak<LeaseState>,
+}
+
+impl Lock {
+    fn is_live(&self) -> bool {
+        self.expires.is_none_or(|time| Instant::now() < time)
+    }
 }
 
 impl Table {
-    pub(super) fn len(&self) -> usize {
-        self.locks.0.len() + self.records.0.len()
+    pub(super) fn new(max_memory: usize) -> Self {
+        Self { locks: HashMap::default(), records: Records::new(max_memory), fence: 0 }
     }
 
-    pub(super) fn purge(&mut self, now: Instant) {
-        self.locks.purge(now);
-        self.records.purge(now);
+    pub(super) fn len(&mut self) -> usize {
+        self.locks.values().filter(|lock| lock.is_live()).count() + self.records.len()
     }
 
-    pub(super) fn apply(&mut self, op: Op, now: Instant, wakeups: &Wakeups) -> Reply {
-        let done_if = |happened| if happened { Reply::Done } else { Reply::Missing };
-        match op {
-            Op::Acquire(acquire) => self.acquire(acquire, now),
-            Op::Release(release) => done_if(self.release(release, now, wakeups)),
-            Op::Renew { lock, token, ttl } => {
-                let held = self.locks.entry(Key::Lock(lock), now);
-                let mine = held.filter(|(lock, _)| lock.holder.token == token);
-                done_if(mine.map(|(_, expiry)| *expiry = now + ttl).is_some())
+    pub(super) fn set_renewing(&mut self, is_renewing: bool) {
+        for lock in self.locks.values_mut() {
+            match lock.lease.upgrade() {
+                Some(lease) if lock.is_live() => {
+                    lock.expires = (!is_renewing).then(|| Instant::now() + lock.ttl);
+                    lease.last_until(lock.expires);
+                }
+                lease => drop(lease.map(|lease| lease.revoke())),
             }
-            Op::Peek { lock, record } => {
-                let holder = self.locks.entry(Key::Lock(lock), now);
-                let record = self.records.entry(record, now);
-                Reply::Seen(Box::new(Seen {
-                    holder: holder.map(|(lock, expiry)| (lock.holder.clone(), *expiry - now)),
-                    record: record.map(|(bytes, expiry)| (bytes.clone(), *expiry - now)),
-                }))
-            }
-            Op::Break { lock } => {
-                let broken = self.locks.remove(Key::Lock(lock), now);
-                wakeups.wake(lock);
-                done_if(broken.is_some())
-            }
-            Op::Forget { name } => match self.locks.get(Key::Lock(name), now) {
-                Some(lock) => Reply::Busy(lock.holder.clone()),
-                None => done_if(self.records.remove(Key::Record(name), now).is_some()),
-            },
         }
+        self.locks.retain(|_, lock| lock.is_live());
     }
 
-    fn acquire(&mut self, acquire: Acquire, now: Instant) -> Reply {
-        let Acquire { lock, token, note, ttl, waiting, fenced, probe, .. } = acquire;
+    fn lock(&mut self, key: Key) -> Option<&mut Lock> {
+        self.locks.get_mut(&key).filter(|lock| lock.is_live())
+    }
+
+    fn owner(&mut self, key: Key) -> Option<Token> {
+        self.lock(key).map(|lock| lock.holder.token)
+    }
+
+    pub(super) fn holds(&mut self, lock: Name, token: Token) -> bool {
+        self.owner(Key::Lock(lock)) == Some(token)
+    }
+
+    pub(super) fn acquire(&mut self, acquire: Acquire) -> Result<Acquired, StoreError> {
+        let Acquire { lock, token, note, ttl, waiting, is_fenced, probe, .. } = acquire;
         let (key, turnstile) = (Key::Lock(lock), Key::Turnstile(lock));
-        let mut holder = Holder { token, note, fence: 0 };
-        let mut owner = |key| self.locks.get(key, now).map(|lock| lock.holder.token);
-        let (held, next) = (owner(key), waiting.takes_turns().then(|| owner(turnstile)).flatten());
-        let is_repeat = held == Some(token);
+        let mut holder = Holder { token, note, fence: None };
+        let held = self.owner(key);
+        let next = (waiting >= Waiting::InTurn).then(|| self.owner(turnstile)).flatten();
 
-        let blocker = match (held, next) {
-            (Some(_), _) if !is_repeat => self.locks.get(key, now),
-            (None, Some(next)) if next != token => self.locks.get(turnstile, now),
-            _ => None,
-        };
-        if let Some(blocker) = blocker {
-            blocker.is_awaited |= waiting != Waiting::No;
-            let busy = Reply::Busy(blocker.holder.clone());
+        if held.or(next).is_some_and(|blocker| blocker != token) {
             if waiting == Waiting::Starving && next.is_none_or(|next| next == token) {
-                self.hold(turnstile, holder, now, Acquire::TURNSTILE_TTL, false);
+                self.set(turnstile, holder.clone(), Acquire::TURNSTILE_TTL);
             }
-            return busy;
+            if let Some(blocker) =
+                self.locks.get_mut(if held.is_some() { &key } else { &turnstile })
+            {
+                blocker.is_awaited |= waiting >= Waiting::Listening;
+                return Ok(Acquired::Busy(blocker.holder.clone()));
+            }
         }
 
-        let record = match probe.map(|probe| self.probe(*probe, is_repeat, now)) {
-            Some(Err(found)) => return Reply::Found(found),
-            Some(Ok(passed_over)) => passed_over,
-            None => None,
-        };
-        if fenced {
+        let mut passed_over = None;
+        if let Some(probe) = probe {
+            let stored = self.records.get(Key::Record(probe.record)).map(|(bytes, _)| bytes);
+            let marker = probe.marker.as_ref().map(|(marker, _)| marker);
+            let is_behind = probe.behind.is_some_and(|rival| self.lock(Key::Lock(rival)).is_some());
+            match stored {
+                Some(record) if Some(&record) == marker => {}
+                // A repeat of a granted acquire has already passed its record.
+                Some(record) if held.is_some() || is_behind => passed_over = Some(record),
+                Some(record) if record.is_empty() || record.starts_with(&probe.prefix) => {
+                    return Ok(Acquired::Found(record));
+                }
+                Some(record) => passed_over = Some(record),
+                None if self.records.is_full() => {
+                    let message = "the memory store is full of records that must be kept; \
+                                   raise store.max_memory, or shorten retention";
+                    return Err(StoreError::new(StoreErrorKind::Rejected, message));
+                }
+                None => probe.marker.into_iter().for_each(|(marker, keep)| {
+                    self.records.insert(Key::Record(probe.record), &small(marker), keep);
+                }),
+            }
+        }
+
+        if is_fenced {
             let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
             self.fence = clock.max(self.fence + 1);
-            holder.fence = self.fence;
+            holder.fence = Some(self.fence);
         }
-        let fence = holder.fence;
-        let passed = (next == Some(token)).then(|| self.locks.remove(turnstile, now)).flatten();
-        self.hold(key, holder, now, ttl, passed.is_some_and(|turnstile| turnstile.is_awaited));
-        Reply::Granted { fence, record }
+        let lease = Arc::new(LeaseState::new(holder.fence, None));
+        let passed = (next == Some(token)).then(|| self.locks.remove(&turnstile)).flatten();
+        let lock = self.set(key, holder, ttl);
+        lock.is_awaited |= passed.is_some_and(|turnstile| turnstile.is_awaited);
+        lock.lease = Arc::downgrade(&lease);
+        Ok(Acquired::Granted { lease, passed_over: passed_over.map(Excerpt::Whole) })
     }
 
-    /// Sets a lock, keeping the mark of whoever already waits on it.
-    fn hold(&mut self, key: Key, holder: Holder, now: Instant, ttl: Duration, is_awaited: bool) {
-        let is_awaited = is_awaited || self.locks.get(key, now).is_some_and(|old| old.is_awaited);
-        self.locks.0.insert(key, (Lock { holder, is_awaited }, now + ttl));
+    /// Sets a lock or turnstile, keeping the mark of whoever already waits on it.
+    fn set(&mut self, key: Key, holder: Holder, ttl: Duration) -> &mut Lock {
+        let is_awaited = self.lock(key).is_some_and(|old| old.is_awaited);
+        let expires = matches!(key, Key::Turnstile(_)).then(|| Instant::now() + ttl);
+        let lock = Lock { holder, is_awaited, ttl, expires, lease: Weak::new() };
+        self.locks.entry(key).insert_entry(lock).into_mut()
     }
 
-    /// `Err` is a record that stops the acquire, and `Ok` one that does not.
-    fn probe(
-        &mut self,
-        probe: Probe,
-        is_repeat: bool,
-        now: Instant,
-    ) -> Result<Option<Bytes>, Bytes> {
-        let key = Key::Record(probe.record());
-        let mut is_free = |lock: Name| self.locks.get(Key::Lock(lock), now).is_none();
-        match (probe, self.records.get(key, now).cloned()) {
-            (Probe::Match { prefix, behind, .. }, Some(record))
-                if !is_repeat && record.starts_with(&prefix) && behind.is_none_or(&mut is_free) =>
-            {
-                Err(record)
-            }
-            (Probe::Match { .. }, record) => Ok(record),
-            (Probe::Mark { .. }, _) if is_repeat => Ok(None),
-            (Probe::Mark { .. }, Some(record)) => Err(record),
-            (Probe::Mark { marker, keep, .. }, None) => {
-                self.records.0.insert(key, (marker, now + keep));
-                Ok(None)
-            }
-        }
-    }
-
-    fn release(&mut self, release: Release, now: Instant, wakeups: &Wakeups) -> bool {
+    pub(super) fn release(&mut self, release: &Release, wakeups: &Wakeups) -> bool {
         let Release { key, token, settle } = release;
-        let is_mine = self.locks.get(key, now).is_some_and(|lock| lock.holder.token == token);
-        let is_awaited = is_mine && self.locks.remove(key, now).is_some_and(|lock| lock.is_awaited);
-        if let Some(Settle { record, marker, answer, keep, share }) = settle.map(|boxed| *boxed) {
-            // A copy, so that what is stored does not count against the layer's buffer budget.
-            let answer = Bytes::copy_from_slice(&answer);
-            let record = Key::Record(record);
-            let current = self.records.get(record, now).map(|bytes| &*bytes);
-            let is_marked = marker.is_some() && current == marker.as_ref();
-            let may_write = is_marked || current.is_none() || (is_mine && marker.is_none());
-            match keep {
-                Some(keep) if may_write => {
-                    self.records.0.insert(record, (answer.clone(), now + keep));
-                }
-                None if is_marked => drop(self.records.remove(record, now)),
-                _ => {}
+        let freed = self.free(*key, *token, wakeups);
+        let Some(Settle { record, marker, payload, keep, share, second_lock, .. }) =
+            settle.as_deref()
+        else {
+            return freed.is_some();
+        };
+        let is_mine = second_lock
+            .is_none_or(|(lock, token)| self.free(Key::Lock(lock), token, wakeups).is_some())
+            && freed.is_some();
+
+        let record = Key::Record(*record);
+        let stored = self.records.get(record).map(|(bytes, _)| bytes);
+        let is_marked = marker.is_some() && stored == *marker;
+        match payload.as_ref().zip(*keep) {
+            Some((payload, keep))
+                if is_marked || stored.is_none() || (is_mine && marker.is_none()) =>
+            {
+                self.records.insert(record, payload, keep);
             }
-            if let Some(share) = share.filter(|_| is_awaited || !is_mine) {
-                self.records.0.insert(Key::answer(key.name(), token), (answer, now + share));
-            }
+            None if is_marked => self.records.remove(record),
+            _ => {}
         }
-        if is_awaited {
-            wakeups.wake(key.name());
+        if let Some(share) = share.filter(|_| freed.is_none_or(|lock| lock.is_awaited)) {
+            let payload = payload.clone().unwrap_or(small(Bytes::new()));
+            self.records.insert(Key::answer(key.name(), *token), &payload, share);
         }
         is_mine
     }
-}
 
-/// A map that hides values past their expiry.
-struct Expiring<T>(HashMap<Key, (T, Instant)>);
+    /// Returns the lock if `token` held it.
+    fn free(&mut self, key: Key, token: Token, wakeups: &Wakeups) -> Option<Lock> {
+        self.locks.get(&key).filter(|lock| lock.holder.token == token)?;
+        let lock = self.locks.remove(&key).filter(Lock::is_live)?;
+        self.locks.shrink_to(self.locks.len() * 4 + 64);
+        lock.lease.upgrade().map(|lease| lease.revoke());
+        if lock.is_awaited {
+            wakeups.wake(key.name());
+        }
+        Some(lock)
+    }
 
-impl<T> Default for Expiring<T> {
-    fn default() -> Self {
-        Self(HashMap::default())
+    pub(super) fn peek(&mut self, lock: Name, record: Key) -> Seen {
+        let holder = self.lock(Key::Lock(lock)).map(|lock| (lock.holder.clone(), lock.ttl));
+        Seen { holder, record: self.records.get(record) }
+    }
+
+    pub(super) fn forget(&mut self, name: Name) -> Forgotten {
+        if self.lock(Key::Lock(name)).is_some() {
+            return Forgotten::InFlight;
+        }
+        let stored = self.records.get(Key::Record(name));
+        self.records.remove(Key::Record(name));
+        stored.map_or(Forgotten::Absent, |_| Forgotten::Removed)
     }
 }
 
-impl<T> Expiring<T> {
-    fn entry(&mut self, key: Key, now: Instant) -> Option<&mut (T, Instant)> {
-        self.0.get_mut(&key).filter(|(_, expiry)| *expiry > now)
-    }
-
-    fn get(&mut self, key: Key, now: Instant) -> Option<&mut T> {
-        self.entry(key, now).map(|(value, _)| value)
-    }
-
-    fn remove(&mut self, key: Key, now: Instant) -> Option<T> {
-        self.0.remove(&key).filter(|(_, expiry)| *expiry > now).map(|(value, _)| value)
-    }
-
-    fn purge(&mut self, now: Instant) {
-        self.0.retain(|_, (_, expiry)| *expiry > now);
-        self.0.shrink_to(self.0.len() * 2 + 16);
-    }
+fn small(bytes: Bytes) -> Payload {
+    Payload { fallback: bytes.clone(), whole: bytes }
 }

@@ -1,109 +1,109 @@
-//! One operation on its way to Redis and back.
+//! One operation on its way to Redis and back, and what is left of it when that goes wrong.
 
-use tokio::{sync::oneshot, time::Instant};
+use tokio::time::Instant;
 
-use crate::store::{Op, Pending, Reply, StoreError, Token, pending::Outcome};
+use crate::store::{Caller, Key, Op, Settle, StoreError, Token};
+
+/// More than this would hold up the jobs behind it on a slow network.
+const BULKY: usize = 64 * 1024;
 
 pub(super) struct Job {
     pub(super) op: Op,
-    /// `None` once the caller has had its answer.
-    caller: Option<oneshot::Sender<Outcome>>,
-    /// Set by the first driver that takes the job, which reads the clock once for many.
-    pub(super) deadline: Option<Instant>,
-    history: Option<Box<History>>,
+    pub(super) queued_at: Instant,
+    pub(super) history: Option<Box<History>>,
 }
 
 /// What earlier tries left behind.
 #[derive(Default)]
 pub(super) struct History {
-    /// Connections on which this acquire went unanswered, and may yet arrive.
-    pub(super) doubts: Vec<Token>,
-    pub(super) may_have_run: bool,
-    /// The next try follows a Cluster `ASK`.
-    pub(super) is_asking: bool,
     pub(super) tries: u32,
     pub(super) last_error: Option<StoreError>,
+    /// Connections on which it went unanswered or unconfirmed. The next try voids them first.
+    pub(super) dead_connections: Vec<Token>,
+    /// An acquire that may have been granted, or a release that is known to have freed its lock.
+    pub(super) has_run: bool,
+    /// The next try follows a Cluster `ASK`.
+    pub(super) is_asking: bool,
+    /// Its record proved too long for a script to carry.
+    pub(super) reads_beside: bool,
+    /// How many connections have died with it at their head.
+    pub(super) connections_broken: u8,
 }
 
 impl Job {
-    pub(super) fn new(op: Op) -> (Self, Pending) {
-        let (caller, result) = oneshot::channel();
-        let job = Self { op, caller: Some(caller), deadline: None, history: None };
-        (job, Pending::Sent(result))
-    }
-
-    pub(super) fn history(&self) -> Option<&History> {
-        self.history.as_deref()
+    pub(super) fn new(op: Op) -> Self {
+        Self { op, queued_at: Instant::now(), history: None }
     }
 
     pub(super) fn history_mut(&mut self) -> &mut History {
         self.history.get_or_insert_default()
     }
 
-    pub(super) fn is_awaited(&self) -> bool {
-        self.caller.is_some()
+    pub(super) fn has(&self, fact: impl FnOnce(&History) -> bool) -> bool {
+        self.history.as_deref().is_some_and(fact)
     }
 
-    /// Returns whether the caller heard.
-    pub(super) fn answer(&mut self, outcome: Outcome) -> bool {
-        self.caller.take().is_some_and(|caller| caller.send(outcome).is_ok())
+    pub(super) fn settle(&self) -> Option<&Settle> {
+        let Op::Release(release, _) = &self.op else { return None };
+        release.settle.as_deref()
     }
 
-    /// Delivers the reply, and returns what is left to do: undoing a grant that nobody took.
-    pub(super) fn complete(mut self, reply: Reply) -> Option<Self> {
-        let is_grant = matches!(reply, Reply::Granted { .. });
-        if self.answer(Ok(reply)) || !is_grant {
-            return None;
-        }
-        self.history_mut().may_have_run = true;
-        self.remainder()
+    /// The bytes of the answer that it carries.
+    pub(super) fn weight(&self) -> usize {
+        self.settle().and_then(|settle| settle.payload.as_ref()).map_or(0, |it| it.whole.len())
     }
 
-    /// Tells the caller, and returns what must still reach Redis.
-    pub(super) fn fail(mut self, error: &StoreError) -> Option<Self> {
-        self.answer(Err(error.clone()));
-        self.remainder()
+    pub(super) fn is_bulky(&self) -> bool {
+        self.weight() > BULKY || self.has(|past| past.reads_beside)
     }
 
-    /// The job to try again: this one while its caller waits, and otherwise only its clean-up.
-    pub(super) fn retry(self) -> Option<Self> {
-        if self.is_awaited() { Some(self) } else { self.remainder() }
-    }
-
-    /// Notes that `connection` died with this job unanswered.
-    pub(super) fn doubt(&mut self, connection: Token) {
-        if matches!(self.op, Op::Acquire(_)) {
-            let history = self.history_mut();
-            history.may_have_run = true;
-            history.doubts.push(connection);
-        }
-    }
-
-    fn remainder(mut self) -> Option<Self> {
-        match &self.op {
-            Op::Release(_) => {}
-            Op::Acquire(acquire) if self.history().is_some_and(|past| past.may_have_run) => {
-                self.op = Op::Release(acquire.undo());
-            }
-            _ => return None,
-        }
-        Some(self)
-    }
-
-    /// The bytes of the answer that this job carries.
-    pub(super) fn payload(&self) -> usize {
-        match &self.op {
-            Op::Release(release) => release.settle.as_ref().map_or(0, |settle| settle.answer.len()),
-            _ => 0,
-        }
-    }
-
-    /// Whether a failover must not lose what this job writes.
+    /// Whether a failover must not lose what it writes.
     pub(super) fn wants_replica(&self) -> bool {
-        match &self.op {
-            Op::Acquire(_) => true,
-            Op::Release(release) => release.settle.as_ref().is_some_and(|s| s.keep.is_some()),
-            _ => false,
+        !matches!(self.op, Op::Renew { .. } | Op::Peek { .. })
+    }
+
+    /// Notes that `connection` was given up with this job unanswered.
+    pub(super) fn lose(&mut self, connection: Token, was_at_head: bool) {
+        let (is_acquire, is_bulky) = (matches!(self.op, Op::Acquire(..)), self.is_bulky());
+        let may_write = self.wants_replica();
+        let history = self.history_mut();
+        history.tries += 1;
+        history.has_run |= is_acquire;
+        history.dead_connections.extend(may_write.then_some(connection));
+        history.connections_broken =
+            history.connections_broken.saturating_add((was_at_head && is_bulky).into());
+        // Once may be chance. Twice, it is more than the server or the network will take.
+        if history.connections_broken == 2
+            && let Op::Release(release, _) = &mut self.op
+            && let Some(payload) =
+                release.settle.as_mut().and_then(|settle| settle.payload.as_mut())
+        {
+            let bytes = payload.whole.len();
+            tracing::warn!(target: "submit_guard", bytes, "Redis will not take an answer, so it is not kept");
+            payload.whole = payload.fallback.clone();
         }
+    }
+
+    /// Whether to send it (again). Once its caller has heard, it turns into its own clean-up.
+    pub(super) fn is_needed(&mut self) -> bool {
+        match &self.op {
+            op if op.is_awaited() => return true,
+            Op::Release(..) => return true,
+            // A lease sends its own next renewal, so this one only follows a redirect or two.
+            Op::Renew { .. } => return !self.has(|past| past.tries > 2),
+            Op::Acquire(acquire, _) if self.has(|past| past.has_run) => {
+                self.op = Op::Release(acquire.undo(), Caller::Nobody);
+            }
+            Op::Peek { .. } => return self.has(|past| !past.dead_connections.is_empty()),
+            // All that is left is to void the connection, which any job can carry.
+            op if self.has(|past| !past.dead_connections.is_empty()) => {
+                let lock = op.key().name();
+                self.op = Op::Peek { lock, record: Key::Turnstile(lock), caller: Caller::Nobody };
+            }
+            _ => return false,
+        }
+        let history = self.history_mut();
+        (history.tries, history.reads_beside) = (0, false);
+        true
     }
 }

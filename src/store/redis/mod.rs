@@ -1,46 +1,40 @@
 //! The store for many processes.
 //!
-//! An operation becomes a [`Job`] on a lane of the node that owns its tag. The lane's driver sends
-//! whatever has gathered as one batch, and sees each job through redirects and reconnects.
+//! An operation becomes a job. A `dispatcher` owns it until it is over, and uses `discovery` to
+//! find its primary and `connection` to carry it there, in the commands that `protocol` writes.
 
-mod address;
-mod batch;
-mod call;
-mod cluster;
-mod connector;
-mod driver;
-mod format;
+mod background;
+mod connect;
+mod connection;
+mod discovery;
+mod dispatcher;
 mod job;
-mod lane;
-mod node;
 mod options;
-mod replicas;
-mod sentinel;
+mod protocol;
 mod subscriber;
-mod verdict;
 
 use std::{
     fmt,
-    sync::{Arc, Weak},
-    time::Duration,
+    sync::{Arc, OnceLock, atomic::Ordering},
 };
 
-pub use self::options::RedisOptions;
+use tokio::task::JoinHandle;
+
 use self::{
-    cluster::Cluster,
-    connector::{Connector, Locator},
-    format::Keys,
-    job::Job,
-    node::Node,
+    connect::Server,
+    connection::Context,
+    discovery::{Discovery, Routes},
+    dispatcher::Dispatchers,
     subscriber::Subscriber,
 };
-use super::{Backend, Op, Pending, Store, StoreError, Wakeups, sealed};
-use crate::settings::{Endpoint, SettingError, StoreSettings};
+use super::{Backend, Op, Store, StoreError, Wakeups, sealed};
+use crate::settings::{RedisOptions, StoreSettings};
 
 /// Keeps locks and records in Redis 6.2 or later, or Valkey. Clones share their connections.
 ///
 /// Operations from concurrent requests go out in batches over a few long-lived connections, which
-/// reconnect by themselves. Use [`RedisOptions`] for Cluster, Sentinel and other settings.
+/// reconnect by themselves. Locks are renewed from one thread that all stores share, so a blocked
+/// runtime costs no lock. Use [`RedisOptions`] for Cluster, Sentinel and other settings.
 #[derive(Clone, Debug)]
 pub struct RedisStore(Arc<Redis>);
 
@@ -53,35 +47,17 @@ impl RedisStore {
         RedisOptions::url(url).connect().await
     }
 
-    /// Takes its few connections from the app's own pool, when it first needs them.
-    /// See [`RedisOptions::pool`].
+    /// Connects as the app's own pool does, when it first needs to. See [`RedisOptions::pool`].
     pub fn from_pool(pool: deadpool_redis::Pool) -> Self {
-        Self::assemble(StoreSettings::default(), Locator::Pool(pool))
+        Self::start(StoreSettings::default(), Discovery::fixed(Server::Pool(pool)))
     }
 
-    fn new(endpoint: Endpoint, settings: StoreSettings) -> Result<Self, SettingError> {
-        settings.check()?;
-        let locator = Locator::new(endpoint, &settings)?;
-        Ok(Self::assemble(settings, locator))
-    }
-
-    fn assemble(settings: StoreSettings, locator: Locator) -> Self {
-        let context = Arc::new(Context {
-            keys: Keys::new(&settings.prefix),
-            connector: Connector::new(settings.connect_timeout),
-            settings,
-        });
-        let topology = match locator {
-            Locator::Seeds(seeds) => Topology::Cluster(Cluster::new(&context, seeds)),
-            locator => Topology::Single(Node::new(&context, locator, None)),
-        };
-        Self(Arc::new_cyclic(|this| Redis {
-            this: this.clone(),
-            context,
-            topology,
-            wakeups: Wakeups::default(),
-            subscriber: Subscriber::default(),
-        }))
+    fn start(settings: StoreSettings, discovery: Discovery) -> Self {
+        let context = Arc::new(Context::new(settings, discovery.is_cluster));
+        let dispatchers = Dispatchers::start(Arc::clone(&context), discovery.clone());
+        let (wakeups, is_listening, subscription) = Default::default();
+        let subscriber = Arc::new(Subscriber { context, discovery, wakeups, is_listening });
+        Self(Arc::new(Redis { dispatchers, subscriber, subscription }))
     }
 }
 
@@ -93,76 +69,47 @@ impl sealed::Sealed for RedisStore {
     }
 }
 
-/// What every part of one store needs. It outlives the store while the last releases drain.
-struct Context {
-    settings: StoreSettings,
-    keys: Keys,
-    connector: Connector,
-}
-
-enum Topology {
-    /// One server, or the primary that Sentinel names.
-    Single(Node),
-    Cluster(Arc<Cluster>),
-}
-
 struct Redis {
-    this: Weak<Self>,
-    context: Arc<Context>,
-    topology: Topology,
-    wakeups: Wakeups,
-    subscriber: Subscriber,
-}
-
-impl Redis {
-    /// Finds a server that hears every `PUBLISH`.
-    fn any_server(&self) -> Arc<node::Server> {
-        match &self.topology {
-            Topology::Single(node) => Arc::clone(node.server()),
-            Topology::Cluster(cluster) => cluster.any_server(),
-        }
-    }
+    dispatchers: Dispatchers,
+    subscriber: Arc<Subscriber>,
+    /// Started when something first waits.
+    subscription: OnceLock<JoinHandle<()>>,
 }
 
 impl Backend for Redis {
-    fn submit(&self, op: Op) -> Pending {
-        let (job, pending) = Job::new(op);
-        match &self.topology {
-            Topology::Single(node) => node.push(job),
-            Topology::Cluster(cluster) => cluster.push(job),
-        }
-        pending
+    fn submit(&self, op: Op) {
+        self.dispatchers.submit(op);
     }
 
     fn wakeups(&self) -> &Wakeups {
-        &self.wakeups
+        &self.subscriber.wakeups
     }
 
     fn listen(&self) -> bool {
-        self.subscriber.listen(&self.this)
-    }
-
-    fn timeout(&self) -> Duration {
-        self.context.settings.timeout
+        self.subscription.get_or_init(|| {
+            let subscriber = Arc::clone(&self.subscriber);
+            background::spawn(async move { subscriber.run().await })
+        });
+        self.subscriber.is_listening.load(Ordering::Relaxed)
     }
 
     fn backlog(&self) -> usize {
-        match &self.topology {
-            Topology::Single(node) => node.backlog(),
-            Topology::Cluster(cluster) => cluster.backlog(),
-        }
+        self.dispatchers.backlog()
     }
 
     fn shard_tags(&self) -> Vec<u16> {
-        match &self.topology {
-            Topology::Single(_) => vec![0],
-            Topology::Cluster(cluster) => cluster.shard_tags(),
-        }
+        self.subscriber.discovery.known.borrow().as_ref().map_or(vec![0], Routes::shard_tags)
+    }
+}
+
+impl Drop for Redis {
+    fn drop(&mut self) {
+        self.subscription.get().inspect(|task| task.abort());
     }
 }
 
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.context.settings.fmt(f)
+        self.subscriber.context.settings.fmt(f)
     }
 }

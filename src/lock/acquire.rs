@@ -1,0 +1,166 @@
+//! Takes a lock: joins its queue in this process and, at the head, asks the store for it.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::OptionFuture;
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until, timeout},
+};
+
+use super::{
+    LockGuard, LockRequest, Locker, NotAcquired, WaitPolicy,
+    queue::{Head, Joined, Queues},
+};
+use crate::store::{Acquire, Acquired, Caller, Op, Progress, StoreError, Token, Waiting, Watch};
+
+/// How often a waiter looks for lost announcements and expired locks.
+const RECHECK: Duration = Duration::from_millis(200);
+/// How long another process may pass a lock among its own waiters before ours claims the next turn.
+const STARVATION: Duration = Duration::from_millis(4);
+
+enum Step {
+    Ask,
+    /// Waits for a holder elsewhere to release the lock.
+    Wait,
+    /// Waits for the answer of the attempt that has this token.
+    Follow(Token),
+    Hold,
+}
+
+impl Locker {
+    /// Dropping the future at any point leaves nothing behind.
+    pub(crate) async fn acquire(
+        self: &Arc<Self>,
+        mut request: LockRequest,
+    ) -> Result<LockGuard, NotAcquired> {
+        let (lock, wakeups) = (request.acquire.lock, self.store.wakeups());
+        let head = match Queues::join(self, &request)? {
+            Joined::Head(head) => head,
+            Joined::Waiter(waiter) => {
+                // A head that follows an attempt looks again, so as to speak for this waiter too.
+                request.acquire.share.inspect(|_| wakeups.wake(lock));
+                waiter.wait(&request.patience).await?
+            }
+        };
+        request.acquire.waiting = match request.wait {
+            WaitPolicy::Never => Waiting::No,
+            WaitPolicy::ForTwin => Waiting::Listening,
+            WaitPolicy::ForAnyone => Waiting::InTurn,
+        };
+        // Watching starts before asking, so that no release falls between the two.
+        let watch = (request.wait != WaitPolicy::Never).then(|| wakeups.watch(lock));
+        let mut guard = LockGuard::new(head, &request.acquire);
+        let (mut step, mut waiting_since) = (Step::Ask, None);
+        loop {
+            step = match step {
+                Step::Ask => {
+                    let reply;
+                    (guard, reply) = match guard.head.has_met_holder {
+                        true => request.patience.allow(self.ask(guard, &request.acquire)).await??,
+                        false => self.ask(guard, &request.acquire).await?,
+                    };
+                    after_asking(reply, &request, &mut guard)?
+                }
+                Step::Hold => return Ok(guard.hold(request.acquire.note)),
+                Step::Wait => {
+                    let (was_beaten, acquire) = (waiting_since.is_some(), &mut request.acquire);
+                    let since = *waiting_since.get_or_insert_with(Instant::now);
+                    match acquire.waiting == Waiting::InTurn && was_beaten {
+                        // Racing every release would only slow the winner down.
+                        true => request.patience.allow(sleep_until(since + STARVATION)).await?,
+                        false => request.patience.allow(self.pause(&watch, since)).await?,
+                    }
+                    if acquire.waiting == Waiting::InTurn && since.elapsed() >= STARVATION {
+                        acquire.waiting = Waiting::Starving;
+                    }
+                    Step::Ask
+                }
+                Step::Follow(attempt) => {
+                    let since = *waiting_since.get_or_insert_with(Instant::now);
+                    let look = async {
+                        self.pause(&watch, since).await;
+                        (guard.head.arrivals(), self.store.progress(lock, attempt).await)
+                    };
+                    let (arrivals, progress) = request.patience.allow(look).await?;
+                    after_looking(attempt, progress, arrivals, &mut guard.head)?
+                }
+            };
+        }
+    }
+
+    /// The guard travels with the question. If this future is dropped, the guard is dropped with
+    /// the reply: it undoes a grant, and only then lets the next in the queue ask.
+    async fn ask(
+        &self,
+        mut guard: LockGuard,
+        acquire: &Acquire,
+    ) -> Result<(LockGuard, Result<Acquired, StoreError>), NotAcquired> {
+        let (sender, reply) = oneshot::channel();
+        guard.may_hold_turnstile = acquire.waiting == Waiting::Starving;
+        if acquire.waiting != Waiting::No {
+            guard.head.speaks_for = guard.head.arrivals();
+        }
+        let deliver = move |reply: Result<Acquired, StoreError>| {
+            if let Ok(Acquired::Granted { lease, passed_over }) = &reply {
+                guard.grant(Arc::clone(lease), passed_over.clone());
+            }
+            drop(sender.send((guard, reply)));
+        };
+        self.store.submit(Op::Acquire(acquire.clone(), Caller::Callback(Box::new(deliver))));
+        reply.await.map_err(|_| NotAcquired::Store(StoreError::stopped()))
+    }
+
+    /// Sleeps until a release is announced, or it is time to look anyway.
+    async fn pause(&self, watch: &Option<Watch<'_>>, waiting_since: Instant) {
+        let interval = match self.store.listen() {
+            true => RECHECK,
+            false => (waiting_since.elapsed() / 4).clamp(Duration::from_millis(1), RECHECK),
+        };
+        let _ = timeout(interval, OptionFuture::from(watch.as_ref().map(Watch::released))).await;
+    }
+}
+
+fn after_asking(
+    reply: Result<Acquired, StoreError>,
+    LockRequest { acquire, wait, survives_outage, .. }: &LockRequest,
+    guard: &mut LockGuard,
+) -> Result<Step, NotAcquired> {
+    match reply {
+        Ok(Acquired::Granted { .. }) => Ok(Step::Hold),
+        Ok(Acquired::Busy(holder)) if wait.waits_for(&holder.note, &acquire.note) => {
+            guard.head.wait_for(holder.note);
+            Ok(if acquire.share.is_some() { Step::Follow(holder.token) } else { Step::Wait })
+        }
+        Ok(Acquired::Busy(holder)) => Err(guard.head.share_busy(holder.note)),
+        Ok(Acquired::Found(record)) => Err(guard.head.share_record(&acquire.note, record)),
+        Err(error) => {
+            guard.head.share_outage(&error);
+            guard.go_local(error.clone());
+            survives_outage.then_some(Step::Hold).ok_or(NotAcquired::Store(error))
+        }
+    }
+}
+
+/// `arrivals` had come before the look.
+fn after_looking(
+    attempt: Token,
+    progress: Result<Progress, StoreError>,
+    arrivals: u64,
+    head: &mut Head,
+) -> Result<Step, NotAcquired> {
+    match progress {
+        Ok(Progress::Running) => {
+            head.speaks_for = arrivals;
+            Ok(Step::Follow(attempt))
+        }
+        Ok(Progress::CameToNothing) => Ok(Step::Ask),
+        Ok(Progress::Ended(answer)) => Err(head.share_ending(NotAcquired::Found(answer))),
+        Ok(Progress::Vanished) => Err(head.share_ending(NotAcquired::Vanished)),
+        Err(error) => {
+            // The attempt has started, so an outage is no licence to run it again.
+            head.speaks_for = u64::MAX;
+            Err(head.share_ending(NotAcquired::Store(error)))
+        }
+    }
+}

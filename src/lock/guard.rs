@@ -1,0 +1,139 @@
+//! A lock in hand. However it ends, the release goes out and then the next in the queue is called.
+
+use std::{mem, sync::Arc};
+
+use bytes::Bytes;
+
+use super::{NotAcquired, Released, queue::Head};
+use crate::store::{Acquire, Caller, Excerpt, Key, LeaseState, Op, Release, Settle, StoreError};
+
+#[derive(Debug)]
+pub(crate) struct LockGuard {
+    pub(super) head: Head,
+    pub(super) may_hold_turnstile: bool,
+    state: State,
+    /// Until told otherwise it undoes the acquire.
+    release: Release,
+    /// A record that the acquire looked at and passed over.
+    pub(crate) passed_over: Option<Excerpt>,
+    /// Another lock, which is released in the same step.
+    second: Option<Box<LockGuard>>,
+    /// For those in the queue, who get it as this is dropped.
+    answer: Option<Bytes>,
+}
+
+#[derive(Debug)]
+enum State {
+    Unheld,
+    Held(Arc<LeaseState>),
+    /// The store failed, and the lock holds in this process alone.
+    Local(StoreError),
+}
+
+impl LockGuard {
+    pub(super) fn new(head: Head, acquire: &Acquire) -> Self {
+        let (state, release) = (State::Unheld, acquire.undo());
+        let (passed_over, second, answer) = Default::default();
+        Self { head, may_hold_turnstile: false, state, release, passed_over, second, answer }
+    }
+
+    pub(super) fn grant(&mut self, lease: Arc<LeaseState>, passed_over: Option<Excerpt>) {
+        (self.state, self.passed_over, self.may_hold_turnstile) =
+            (State::Held(lease), passed_over, false);
+    }
+
+    pub(super) fn hold(self, note: Bytes) -> Self {
+        self.head.hold(note);
+        self
+    }
+
+    pub(super) fn go_local(&mut self, outage: StoreError) {
+        self.state = State::Local(outage);
+    }
+
+    pub(crate) fn with_second(mut self, second: Self) -> Self {
+        self.second = Some(Box::new(second));
+        self
+    }
+
+    /// Its own lease and the second lock's, where the store granted them.
+    pub(crate) fn leases(&self) -> [Option<Arc<LeaseState>>; 2] {
+        [Some(self), self.second.as_deref()].map(|guard| match &guard?.state {
+            State::Held(lease) => Some(Arc::clone(lease)),
+            _ => None,
+        })
+    }
+
+    /// Why a lock holds in this process alone, if one does.
+    pub(crate) fn outage(&self) -> Option<&StoreError> {
+        match &self.state {
+            State::Local(outage) => Some(outage),
+            _ => self.second.as_ref()?.outage(),
+        }
+    }
+
+    /// What the release will do to records, if the acquire had to do with any.
+    pub(crate) fn settle(&mut self) -> Option<&mut Settle> {
+        self.release.settle.as_deref_mut()
+    }
+
+    /// Sends the release at once. The future gives the store's acknowledgement.
+    pub(crate) fn release(mut self) -> impl Future<Output = Result<Released, StoreError>> + use<> {
+        let (leases, (caller, was_held)) = (self.leases(), Caller::channel());
+        self.send_release(caller);
+        let has_lasted = !leases.iter().flatten().any(|lease| lease.is_lost());
+        // An answer may leave only after the store has it, so its queue waits. Otherwise the next
+        // in the queue goes now, and its acquire travels right behind this release.
+        let answering = self.answer.is_some().then(|| (self.head.arrivals(), Box::new(self)));
+        async move {
+            let was_held = was_held.await;
+            // Whoever came later may have heard the answer elsewhere, and be asking anew.
+            if let (Some((arrivals, mut guard)), Ok(_)) = (answering, &was_held) {
+                guard.head.speaks_for = arrivals;
+            }
+            match was_held {
+                _ if !has_lasted => Ok(Released::Lost),
+                Ok(true) => Ok(Released::Held),
+                Ok(false) => {
+                    leases.iter().flatten().for_each(|lease| lease.ended_too_late());
+                    Ok(Released::Lost)
+                }
+                Err(error) => Err(error),
+            }
+        }
+    }
+
+    fn send_release(&mut self, mut caller: Caller<bool>) {
+        let (leases, mut settle) = (self.leases(), self.release.settle.take());
+        leases.iter().flatten().for_each(|lease| lease.end());
+        if let Some(Settle { share: Some(_), payload: Some(payload), .. }) = settle.as_deref() {
+            (self.answer, self.head.speaks_for) = (Some(payload.whole.clone()), u64::MAX);
+        }
+        if !matches!(mem::replace(&mut self.state, State::Unheld), State::Held(_)) {
+            return caller.answer(Ok(true));
+        }
+        let mut second = self.second.take();
+        if let Some(settle) = &mut settle {
+            if let Some(second) = second.as_mut().filter(|_| leases[1].is_some()) {
+                settle.second_lock = Some((second.release.key.name(), second.release.token));
+                second.state = State::Unheld;
+            }
+            settle.leases = leases;
+        }
+        self.head.locker.store.submit(Op::Release(Release { settle, ..self.release }, caller));
+    }
+}
+
+impl Drop for LockGuard {
+    fn drop(&mut self) {
+        self.send_release(Caller::Nobody);
+        if self.may_hold_turnstile {
+            let turnstile =
+                Release::plain(Key::Turnstile(self.release.key.name()), self.release.token);
+            self.head.locker.store.submit(Op::Release(turnstile, Caller::Nobody));
+        }
+        if let Some(answer) = self.answer.take() {
+            self.head.share_ending(NotAcquired::Found(answer));
+        }
+    }
+}

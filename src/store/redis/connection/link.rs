@@ -1,0 +1,167 @@
+//! One open connection, and the batches that are on their way over it.
+
+use std::{
+    collections::VecDeque,
+    mem,
+    task::{self, Poll, ready},
+    time::Duration,
+};
+
+use futures_util::{StreamExt, future::BoxFuture, stream::FuturesOrdered};
+use redis::{
+    InfoDict, RedisResult, Value,
+    aio::{ConnectionLike, MultiplexedConnection},
+};
+use tokio::time::Instant;
+
+use super::{Context, Trip, replicas::Replicas};
+use crate::store::{
+    StoreError, StoreErrorKind, Token,
+    redis::{
+        connect::{Server, within},
+        job::Job,
+        protocol::{Batch, Extras, Remedy, Trouble},
+    },
+};
+
+const ROLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a connection is kept to a primary that has lost its replica.
+const DOUBT: Duration = Duration::from_millis(250);
+
+pub(super) struct Link {
+    pub(super) id: Token,
+    pub(super) sent: VecDeque<(Instant, Batch)>,
+    /// It may lead to the wrong server, so it is replaced once its batches have landed.
+    pub(super) is_closing: bool,
+    /// The [`Replicas::successions`] that it is known to be good for.
+    pub(super) successions: u32,
+    connection: MultiplexedConnection,
+    replies: FuturesOrdered<BoxFuture<'static, RedisResult<Vec<Value>>>>,
+    has_scripts: bool,
+    opened: Instant,
+    role_due: Instant,
+}
+
+impl Link {
+    pub(super) async fn open(
+        context: &Context,
+        server: &Server,
+        successions: u32,
+    ) -> Result<Self, StoreError> {
+        let place = server.address().map_or("the pool's address".into(), ToString::to_string);
+        let connect = async {
+            let mut connection = server.open().await?;
+            // This also proves that the server answers: a frozen one still accepts connections.
+            match redis::cmd("INFO").arg("memory").query_async(&mut connection).await {
+                Ok(info) => warn_of_eviction(&info, context),
+                Err(error) if error.code().is_some_and(|code| code != "NOAUTH") => {}
+                Err(error) => return Err(error.into()),
+            }
+            Ok(connection)
+        };
+        let connection = within(context.settings.connect_timeout, place, connect).await?;
+        let (sent, is_closing, replies, has_scripts) = Default::default();
+        let (id, opened, role_due) = (Token::unique(), Instant::now(), Instant::now());
+        Ok(Self {
+            id,
+            sent,
+            is_closing,
+            successions,
+            connection,
+            replies,
+            has_scripts,
+            opened,
+            role_due,
+        })
+    }
+
+    pub(super) fn send(&mut self, jobs: Vec<Job>, context: &Context, replicas: &Replicas) {
+        let now = Instant::now();
+        let extras = Extras {
+            connection: self.id,
+            is_cluster: context.is_cluster,
+            load_scripts: !mem::replace(&mut self.has_scripts, true),
+            ask_role: replicas.are_watched() && now >= self.role_due,
+            confirm: replicas.must_confirm().then_some(context.settings.timeout / 3),
+        };
+        if extras.ask_role {
+            self.role_due = now + ROLE_CHECK_INTERVAL;
+        }
+        let (batch, pipeline) = Batch::write(jobs, extras, &context.keys);
+        let mut connection = self.connection.clone();
+        self.replies.push_back(Box::pin(async move {
+            connection.req_packed_commands(&pipeline, 0, pipeline.len()).await
+        }));
+        self.sent.push_back((now, batch));
+    }
+
+    /// The next batch to land, or `None` if the connection has broken.
+    pub(super) fn poll(
+        &mut self,
+        cx: &mut task::Context<'_>,
+        replicas: &mut Replicas,
+    ) -> Poll<Option<Trip>> {
+        Poll::Ready(match ready!(self.replies.poll_next_unpin(cx)) {
+            Some(Ok(values)) => self.land(values, replicas),
+            lost => {
+                let error = lost.and_then(Result::err).map(tracing::field::display);
+                tracing::warn!(target: "submit_guard", error, "lost a connection to Redis");
+                None
+            }
+        })
+    }
+
+    fn land(&mut self, values: Vec<Value>, replicas: &mut Replicas) -> Option<Trip> {
+        let (sent_at, batch) = self.sent.pop_front()?;
+        #[cfg(feature = "metrics")]
+        metrics::histogram!("submit_guard_store_seconds").record(sent_at.elapsed());
+        let mut read = batch.read(values);
+        if read.role.take().is_some_and(|info| !replicas.observe(info)) {
+            let message = "this Redis is a replica, not a primary";
+            let trouble = Trouble::new(Remedy::Reconnect, StoreErrorKind::Rejected, message);
+            // It may have been demoted after it ran the batch.
+            read.replies.fill_with(|| Err(trouble.clone().after_running()));
+        }
+        let confirmation = match replicas.must_confirm() {
+            true => self.read_confirmation(read.confirmation),
+            false => Ok(()),
+        };
+        let (jobs, replies, may_be_deposed) = (read.jobs, read.replies, replicas.are_missing());
+        let trip = Trip { jobs, replies, sent_at, confirmation, may_be_deposed };
+        self.successions = replicas.successions;
+        self.has_scripts &= !trip.needs(&Remedy::LoadScripts);
+        // Behind one address, only a new connection can find a new primary.
+        self.is_closing |= trip.needs(&Remedy::Reconnect)
+            || trip.needs(&Remedy::Reconfirm(self.id))
+            || (may_be_deposed && self.opened + DOUBT < sent_at);
+        Some(trip)
+    }
+
+    fn read_confirmation(&self, reply: Option<Value>) -> Result<(), Trouble> {
+        let (remedy, message) = match (reply.as_ref().and_then(Trouble::of), reply) {
+            (_, Some(Value::Int(1..))) => return Ok(()),
+            (_, None) => (Remedy::Pause, "a replica has yet to confirm the write".into()),
+            (None, _) => {
+                (Remedy::Reconfirm(self.id), "no replica confirmed the write in time".into())
+            }
+            (Some(Trouble { error, .. }), _) => {
+                (Remedy::Fail, format!("{error}; allow WAIT, or set store.replica_ack = \"off\""))
+            }
+        };
+        Err(Trouble::new(remedy, StoreErrorKind::Unconfirmed, &message))
+    }
+}
+
+fn warn_of_eviction(info: &InfoDict, context: &Context) {
+    let policy: String = info.get("maxmemory_policy").unwrap_or_else(|| "noeviction".into());
+    if policy != "noeviction" && info.get::<u64>("maxmemory") != Some(0) {
+        context.eviction_warning.call_once(|| {
+            tracing::warn!(
+                target: "submit_guard",
+                policy,
+                "when Redis is full it will evict locks and records, and work may run twice; \
+                 set maxmemory-policy to noeviction"
+            );
+        });
+    }
+}

@@ -1,0 +1,94 @@
+//! Keeps connections to one primary, and carries batches of jobs over them. What to do with a job
+//! that did not get through is decided above.
+
+mod lane;
+mod link;
+mod node;
+mod replicas;
+
+use std::{
+    sync::{Arc, Once, Weak},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use redis::ConnectionAddr;
+use tokio::time::Instant;
+
+pub(super) use self::node::Node;
+use self::replicas::Replicas;
+use super::{
+    connect::Primary,
+    job::Job,
+    protocol::{Keys, Remedy, Reply, Trouble},
+};
+use crate::{settings::StoreSettings, store::StoreError};
+
+type WeakReplicas = Weak<Mutex<Replicas>>;
+
+/// What all of a store's connections share.
+pub(super) struct Context {
+    pub(super) settings: StoreSettings,
+    pub(super) is_cluster: bool,
+    pub(super) keys: Keys,
+    eviction_warning: Once,
+    replicas: Mutex<Vec<(Option<ConnectionAddr>, WeakReplicas)>>,
+}
+
+impl Context {
+    pub(super) fn new(settings: StoreSettings, is_cluster: bool) -> Self {
+        let keys = Keys::new(&settings.prefix);
+        Self {
+            settings,
+            is_cluster,
+            keys,
+            eviction_warning: Once::new(),
+            replicas: Vec::new().into(),
+        }
+    }
+
+    /// What any connection to this address has learnt of its replicas holds for all.
+    fn replicas(&self, primary: &Primary) -> Arc<Mutex<Replicas>> {
+        let (mut all, address) = (self.replicas.lock(), primary.server.address());
+        all.retain(|(_, replicas)| replicas.strong_count() > 0);
+        let known = all.iter().find(|(known, _)| known.as_ref() == address);
+        known.and_then(|(_, replicas)| replicas.upgrade()).unwrap_or_else(|| {
+            let replicas = Replicas::new(self.settings.replica_ack, primary.has_replica);
+            let replicas = Arc::new(Mutex::new(replicas));
+            all.push((address.cloned(), Arc::downgrade(&replicas)));
+            replicas
+        })
+    }
+}
+
+/// Jobs on their way back from a connection.
+pub(super) enum Returned {
+    Replied(Trip),
+    /// Their connection was given up before it answered.
+    Unanswered(Vec<Job>),
+    /// No connection could be made.
+    Unsent(Vec<Job>, StoreError),
+}
+
+/// A batch that has landed.
+pub(super) struct Trip {
+    pub(super) jobs: Vec<Job>,
+    pub(super) replies: Vec<Result<Reply, Trouble>>,
+    pub(super) sent_at: Instant,
+    /// Whether what they wrote would survive a failover, as far as the settings ask.
+    pub(super) confirmation: Result<(), Trouble>,
+    /// Whether the server may have been replaced by its replica.
+    pub(super) may_be_deposed: bool,
+}
+
+impl Trip {
+    fn needs(&self, remedy: &Remedy) -> bool {
+        let troubles = self.replies.iter().filter_map(|reply| reply.as_ref().err());
+        troubles.chain(self.confirmation.as_ref().err()).any(|trouble| trouble.remedy == *remedy)
+    }
+}
+
+/// 10 ms, doubling up to half a second.
+pub(super) fn backoff(failures: u32) -> Duration {
+    Duration::from_millis(5 << failures.clamp(1, 7)).min(Duration::from_millis(500))
+}

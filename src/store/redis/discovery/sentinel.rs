@@ -1,0 +1,95 @@
+//! Follows the primary that the Sentinels name.
+
+use std::{collections::HashMap, convert::Infallible, time::Duration};
+
+use futures_util::{StreamExt, future::join_all};
+use parking_lot::Mutex;
+use redis::{ConnectionInfo, aio::MultiplexedConnection};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{Known, Routes, address::aim, publish};
+use crate::store::{
+    StoreError, StoreErrorKind,
+    redis::connect::{Failure, Server, open, subscribe, within},
+};
+
+/// The leader of a failover announces the promotion well before it announces the switch.
+const ANNOUNCEMENTS: [&str; 2] = ["+promoted-slave", "+switch-master"];
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// An epoch that nobody has repeated for this long yields to a lower one, as after a reset.
+const EPOCH_LIFETIME: Duration = Duration::from_secs(30);
+
+type Fields = HashMap<String, String>;
+
+struct Sentinels {
+    master: String,
+    template: ConnectionInfo,
+    timeout: Duration,
+    known: watch::Sender<Known>,
+    /// The highest epoch, and when it was last heard.
+    newest: Mutex<(u64, Instant)>,
+}
+
+pub(super) async fn follow(
+    master: String,
+    nodes: Vec<ConnectionInfo>,
+    template: ConnectionInfo,
+    timeout: Duration,
+    known: watch::Sender<Known>,
+) {
+    let (master, newest) = (master.trim().into(), Mutex::new((0, Instant::now())));
+    let sentinels = &Sentinels { master, template, timeout, known, newest };
+    let follow_one = |node| async move {
+        loop {
+            let Err(error) = sentinels.listen(node).await;
+            publish(&sentinels.known, Err(error));
+            sleep(POLL_INTERVAL / 4).await;
+        }
+    };
+    join_all(nodes.iter().map(follow_one)).await;
+}
+
+impl Sentinels {
+    async fn listen(&self, node: &ConnectionInfo) -> Result<Infallible, StoreError> {
+        let place = format!("the Sentinel {}", node.addr());
+        let mut connection = within(self.timeout, &place, open(node)).await?;
+        let mut subscription = within(self.timeout, &place, subscribe(node, &ANNOUNCEMENTS)).await;
+        loop {
+            within(self.timeout, &place, self.ask(&mut connection)).await?;
+            let Ok(subscription) = &mut subscription else {
+                sleep(POLL_INTERVAL / 4).await;
+                continue;
+            };
+            if let Ok(None) = timeout(POLL_INTERVAL, subscription.on_message().next()).await {
+                let message = format!("{place} closed the connection");
+                return Err(StoreError::new(StoreErrorKind::Unreachable, message));
+            }
+        }
+    }
+
+    async fn ask(&self, connection: &mut MultiplexedConnection) -> Result<(), Failure> {
+        // In this order, the address is never older than the epoch.
+        let mut questions = redis::pipe();
+        for question in ["MASTER", "REPLICAS", "GET-MASTER-ADDR-BY-NAME"] {
+            questions.cmd("SENTINEL").arg(question).arg(&self.master);
+        }
+        let (details, replicas, (host, port)): (Fields, Vec<Fields>, (String, u16)) =
+            questions.query_async(connection).await?;
+        let epoch = details.get("config-epoch").ok_or("no config-epoch")?.parse()?;
+        let is_live = |replica: &Fields| {
+            let field = |name| replica.get(name).map_or("", String::as_str);
+            let is_promoted = field("ip") == host && field("port").parse() == Ok(port);
+            field("master-link-status") == "ok" && !field("flags").contains("down") && !is_promoted
+        };
+        let mut newest = self.newest.lock();
+        if epoch >= newest.0 || newest.1.elapsed() >= EPOCH_LIFETIME {
+            *newest = (epoch, Instant::now());
+            let server = Server::At(Box::new(aim(&self.template, &host, port)));
+            publish(&self.known, Ok(Routes::single(server, replicas.iter().any(is_live))));
+        }
+        Ok(())
+    }
+}

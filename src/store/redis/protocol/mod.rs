@@ -1,0 +1,12 @@
+//! Operations as Redis commands, and replies as results. Nothing here touches a connection.
+
+mod batch;
+mod call;
+mod format;
+mod reply;
+
+pub(super) use self::{
+    batch::{Batch, Extras},
+    format::Keys,
+    reply::{Decision, Remedy, Reply, Trouble},
+};
