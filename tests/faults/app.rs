@@ -1,151 +1,284 @@
-//! The app under test, and the processes that run it.
+//! The app under test: a route for each policy, and a handler that ends as its request says.
 
-use std::{
-    collections::HashMap,
-    fs::File,
-    io::Write,
-    net::SocketAddr,
-    sync::{Arc, Mutex},
-    time::{Duration, SystemTime},
+use std::{cell::Cell, sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    extract::{Path, Request, State},
+    http::{HeaderMap, StatusCode},
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+    routing::any,
 };
+use submit_guard::{
+    EventKind, IdempotencyKey, Identity, LeaseView, LockBy, LockError, Locks, OnDuplicate,
+    RedisStore, Refusal, Retryable, Route, SubmitGuardLayer,
+};
+use tokio::sync::watch;
+use tower_http::catch_panic::CatchPanicLayer;
 
-use axum::{Router, extract::State, http::HeaderMap, routing::get};
-use submit_guard::{LeaseView, SubmitGuardLayer};
-use tempfile::TempDir;
+use crate::{journal::Journal, support::*};
 
-use crate::{checker::Run, support::*};
-
-pub(crate) const TTL: Duration = Duration::from_secs(3);
-
-const GUARD: &str = r#"
-    [guard]
-    identity = "cookie:session"
-    ttl = "3s"
-    max_wait = "200ms"
-    idempotency_key = "optional"
-
-    [[route]]
-    path = "/queue/{item}"
-    idempotency_key = "off"
-    lock_by = "path"
-    on_duplicate = "queue"
-
-    [[route]]
-    path = "/replay"
-    on_duplicate = "replay"
-"#;
-
-fn micros_now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Policy {
+    Reject,
+    Queue,
+    Remember,
+    Replay,
+    Key,
+    /// A key whose duplicates wait.
+    AwaitedKey,
+    RetryFailed,
+    /// A key outside, and a queue that all users share inside.
+    Stacked,
+    Named,
 }
 
-/// Each line is one unbuffered write, so the journal survives a kill.
-async fn handle(State(journal): State<Arc<File>>, lease: LeaseView, headers: HeaderMap) -> String {
-    let header = |name| headers[name].to_str().unwrap();
-    let write = |line: String| (&*journal).write_all(line.as_bytes()).unwrap();
-    let id = header("x-request");
-    write(format!("start {id} {} {} {}\n", micros_now(), header("x-lock"), header("x-submission")));
-    pause(header("x-sleep").parse().unwrap()).await;
-    write(format!("end {id} {} {}\n", micros_now(), lease.is_lost()));
-    id.to_owned()
+impl Policy {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Reject,
+        Self::Queue,
+        Self::Remember,
+        Self::Replay,
+        Self::Key,
+        Self::AwaitedKey,
+        Self::RetryFailed,
+        Self::Stacked,
+        Self::Named,
+    ];
+
+    pub(crate) fn is_keyed(self) -> bool {
+        matches!(self, Self::Key | Self::AwaitedKey | Self::RetryFailed | Self::Stacked)
+    }
 }
 
-#[tokio::test]
-#[ignore = "a child process of the fault tests"]
-async fn instance() {
-    let [store, journal] = &child_arguments()[..] else { panic!("a store and a journal") };
-    let config = format!("store = {{ lazy = true, {store} }}\n{GUARD}").parse().unwrap();
-    let guard = SubmitGuardLayer::from_config(config).await.unwrap();
-    let draining = guard.clone();
-    let app = Router::new()
-        .route("/idle", get(async move || draining.shutdown(ms(30_000)).await.unwrap()))
-        .fallback(handle)
-        .layer(guard)
-        .with_state(Arc::new(File::create(journal).unwrap()));
-    let mut tasks = tokio::task::JoinSet::new();
-    tell_parent(serve(app, &mut tasks).await);
-    tasks.join_all().await;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Ending {
+    Success,
+    /// A success of 200 KB.
+    Large,
+    /// A success of 2 MB, which the servers of these tests refuse by closing the connection.
+    Oversized,
+    Failure,
+    NotProcessed,
+    Retryable,
+    Panic,
 }
 
-pub(crate) struct Apps {
-    pub(crate) addresses: Arc<Mutex<Vec<SocketAddr>>>,
-    /// With the number of its journal.
-    pub(crate) processes: Vec<(Process, usize)>,
-    stores: [String; 3],
-    journals: TempDir,
-    /// For each journal, when its process was killed.
-    deaths: Vec<u64>,
+impl Ending {
+    pub(crate) fn is_success(self) -> bool {
+        matches!(self, Self::Success | Self::Large | Self::Oversized)
+    }
 }
 
-impl Apps {
-    pub(crate) fn start(stores: [String; 3]) -> Self {
-        let (addresses, processes, deaths) = Default::default();
-        let mut apps =
-            Self { addresses, processes, stores, journals: TempDir::new().unwrap(), deaths };
-        for index in 0..3 {
-            let (process, address) = apps.launch(index);
-            apps.processes.push(process);
-            apps.addresses.lock().unwrap().push(address);
-        }
-        apps
+/// What a client asks for. It travels in a header, which no fingerprint sees.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Order {
+    pub(crate) id: u64,
+    pub(crate) policy: Policy,
+    pub(crate) user: u8,
+    /// The key if there is one, and otherwise the body.
+    pub(crate) content: u64,
+    pub(crate) ending: Ending,
+    pub(crate) millis: u64,
+    /// The handler waits for [`App::open`].
+    pub(crate) is_held: bool,
+    /// Its client is known to leave only after it has been made to wait.
+    pub(crate) leaves_waiting: bool,
+    /// Sent once all faults and all other work are over.
+    pub(crate) is_final: bool,
+}
+
+impl Order {
+    pub(crate) fn new(id: u64, policy: Policy, user: u8, content: u64) -> Self {
+        let (ending, (millis, is_held, leaves_waiting, is_final)) =
+            (Ending::Success, Default::default());
+        Self { id, policy, user, content, ending, millis, is_held, leaves_waiting, is_final }
     }
 
-    fn launch(&mut self, index: usize) -> ((Process, usize), SocketAddr) {
-        let number = self.deaths.len();
-        self.deaths.push(u64::MAX);
-        let journal = self.journals.path().join(number.to_string());
-        let mut process =
-            Process::of_test("app::instance", &[&self.stores[index], journal.to_str().unwrap()]);
-        let address = process.hear().parse().unwrap();
-        ((process, number), address)
+    /// What two users' requests must have in common to be rivals, where they can be.
+    fn item(&self) -> u8 {
+        self.user / 2
     }
 
-    pub(crate) fn kill_and_restart(&mut self, index: usize) {
-        let (process, number) = &mut self.processes[index];
-        process.kill();
-        self.deaths[*number] = micros_now();
-        let (process, address) = self.launch(index);
-        (self.processes[index], self.addresses.lock().unwrap()[index]) = (process, address);
-    }
-
-    pub(crate) async fn until_idle(&self) {
-        let addresses = self.addresses.lock().unwrap().clone();
-        for address in addresses {
-            assert_eq!(anonymous("/idle").method("GET").to(address).await.status, 200);
-        }
-    }
-
-    /// Every run of the handler, by its request's id.
-    pub(crate) fn runs(&self) -> HashMap<String, Run> {
-        let mut runs = HashMap::new();
-        for (number, death) in self.deaths.iter().enumerate() {
-            for line in std::fs::read_to_string(self.journals.path().join(number.to_string()))
-                .unwrap()
-                .lines()
-            {
-                match line.split(' ').collect::<Vec<_>>()[..] {
-                    ["start", id, time, lock, submission] => {
-                        let (lock, submission) = (lock.into(), submission.into());
-                        let run = Run {
-                            lock,
-                            submission,
-                            start: time.parse().unwrap(),
-                            end: *death,
-                            was_lost: false,
-                        };
-                        assert!(
-                            runs.insert(id.to_owned(), run).is_none(),
-                            "request {id} ran twice"
-                        );
-                    }
-                    ["end", id, time, was_lost] => {
-                        let run = runs.get_mut(id).unwrap();
-                        (run.end, run.was_lost) = (time.parse().unwrap(), was_lost == "true");
-                    }
-                    _ => panic!("unreadable journal line {line:?}"),
-                }
+    /// Equal for orders whose handlers must not overlap.
+    pub(crate) fn lock(&self) -> String {
+        match self.policy {
+            Policy::Queue | Policy::Stacked | Policy::Named => {
+                format!("{:?}/{}", self.policy, self.item())
             }
+            policy if policy.is_keyed() => self.submission(),
+            policy => format!("{policy:?}/{}", self.user),
         }
-        runs
+    }
+
+    /// Equal for orders that are duplicates.
+    pub(crate) fn submission(&self) -> String {
+        format!("{:?}/{}/{}", self.policy, self.user, self.content)
+    }
+
+    /// `origin` is empty for a call within the process.
+    pub(crate) fn submit(&self, origin: &str) -> Submit {
+        let uri = format!("{origin}/{:?}/{}", self.policy, self.item());
+        let submit = post(&uri, &self.user.to_string());
+        let submit = submit.header("x-order", serde_json::to_string(self).unwrap());
+        match self.policy.is_keyed() {
+            true => submit.key(&self.submission()),
+            false => submit.body(self.content.to_string()),
+        }
+    }
+
+    fn of(headers: &HeaderMap) -> Self {
+        serde_json::from_slice(headers["x-order"].as_bytes()).unwrap()
+    }
+}
+
+tokio::task_local! {
+    /// Whether this request's release failed, or found its lease lost.
+    static IS_UNSETTLED: Cell<bool>;
+}
+
+#[derive(Clone)]
+struct Shared {
+    journal: Arc<Journal>,
+    is_open: watch::Sender<bool>,
+    is_holding: watch::Sender<bool>,
+    locks: Locks,
+    max_wait: Duration,
+}
+
+#[derive(Clone)]
+pub(crate) struct App {
+    pub(crate) router: Router,
+    guards: [SubmitGuardLayer; 2],
+    shared: Shared,
+}
+
+impl App {
+    pub(crate) fn new(
+        store: RedisStore,
+        journal: Arc<Journal>,
+        ttl: Duration,
+        max_wait: Duration,
+    ) -> Self {
+        let builder = || {
+            let builder = SubmitGuardLayer::builder(store.clone()).ttl(ttl).max_wait(max_wait);
+            builder.identity(Identity::cookie("session")).max_stored_response(4 << 20).on_event(
+                |event| {
+                    if matches!(event.kind, EventKind::ReleaseFailed(_) | EventKind::LeaseLost) {
+                        let _ = IS_UNSETTLED.try_with(|flag| flag.set(true));
+                    }
+                },
+            )
+        };
+        let route = |policy: Policy| Route::new(format!("/{policy:?}/{{item}}"));
+        let keyed = |policy| route(policy).idempotency_key(IdempotencyKey::Required);
+        let hour = Duration::from_secs(3600);
+        let outer = builder()
+            .route(route(Policy::Queue).lock_by([LockBy::Path]).on_duplicate(OnDuplicate::Queue))
+            .route(route(Policy::Remember).remember(hour))
+            .route(route(Policy::Replay).on_duplicate(OnDuplicate::Replay).remember(hour))
+            .route(keyed(Policy::Key))
+            .route(keyed(Policy::AwaitedKey).on_duplicate(OnDuplicate::Queue))
+            .route(keyed(Policy::RetryFailed).retry_failed(true))
+            .route(keyed(Policy::Stacked))
+            .exclude("/Named/{item}");
+        let inner = builder().lock_by([LockBy::Path]).on_duplicate(OnDuplicate::Queue);
+        let guards = [outer, inner].map(|guard| guard.build().unwrap());
+
+        let locks = Locks::new(store.clone()).with_ttl(ttl).unwrap();
+        let (is_open, is_holding) = Default::default();
+        let shared = Shared { journal, is_open, is_holding, locks, max_wait };
+        let router = Router::new()
+            .route("/Stacked/{item}", any(guarded).layer(guards[1].clone()))
+            .route("/Named/{item}", any(named))
+            .fallback(guarded)
+            .layer(guards[0].clone())
+            .layer(CatchPanicLayer::new())
+            .layer(from_fn_with_state(Arc::clone(&shared.journal), record))
+            .with_state(shared.clone());
+        Self { router, guards, shared }
+    }
+
+    pub(crate) async fn until_held(&self) {
+        let _ = self.shared.is_holding.subscribe().wait_for(|is_holding| *is_holding).await;
+    }
+
+    /// Lets held handlers go on.
+    pub(crate) fn open(&self) {
+        self.shared.is_open.send_replace(true);
+    }
+
+    /// Whether all handlers ended and all releases landed in time.
+    pub(crate) async fn drain(&self, patience: Duration) -> bool {
+        self.guards[0].shutdown(patience).await.is_ok()
+            && self.guards[1].shutdown(patience).await.is_ok()
+            && self.shared.locks.shutdown(patience).await.is_ok()
+    }
+}
+
+/// Writes down what the client sees, and when it leaves.
+async fn record(State(journal): State<Arc<Journal>>, request: Request, next: Next) -> Response {
+    let visit = journal.arrive(Order::of(request.headers()));
+    let respond = async { (next.run(request).await, IS_UNSETTLED.with(Cell::get)) };
+    let (response, is_unsettled) = IS_UNSETTLED.scope(Cell::new(false), respond).await;
+    let header = |name| response.headers().get(name).map(|value| value.to_str().unwrap());
+    let gist = match (response.extensions().get::<Refusal>(), header("idempotent-replayed")) {
+        (Some(refusal), _) => refusal.code().as_str(),
+        (None, Some(_)) => "replayed",
+        (None, None) => header("x-refusal").unwrap_or("ran"),
+    };
+    visit.answer(gist, header("x-run").map(|id| id.parse().unwrap()), is_unsettled);
+    response
+}
+
+async fn guarded(State(shared): State<Shared>, lease: LeaseView, headers: HeaderMap) -> Response {
+    work(&shared, Order::of(&headers), None, || lease.is_lost()).await
+}
+
+async fn named(
+    State(shared): State<Shared>,
+    Path(name): Path<String>,
+    headers: HeaderMap,
+) -> Response {
+    let lease = match shared.locks.lock_within(name, shared.max_wait).await {
+        Ok(lease) => lease,
+        Err(LockError::Store(_)) => {
+            let refusal = [("x-refusal", "store_unavailable")];
+            return (StatusCode::SERVICE_UNAVAILABLE, refusal).into_response();
+        }
+        Err(_) => return (StatusCode::CONFLICT, [("x-refusal", "in_flight")]).into_response(),
+    };
+    let fence = Some(lease.fencing_token());
+    let response = work(&shared, Order::of(&headers), fence, || lease.is_lost()).await;
+    if lease.release().await.is_err() {
+        IS_UNSETTLED.with(|flag| flag.set(true));
+    }
+    response
+}
+
+async fn work(
+    shared: &Shared,
+    order: Order,
+    fence: Option<u64>,
+    is_lost: impl Fn() -> bool,
+) -> Response {
+    let _running = shared.journal.start(order.id, fence, is_lost);
+    if order.is_held {
+        shared.is_holding.send_replace(true);
+        let _ = shared.is_open.subscribe().wait_for(|is_open| *is_open).await;
+    }
+    if order.millis > 0 {
+        pause(order.millis).await;
+    }
+    let run = [("x-run", order.id.to_string())];
+    match order.ending {
+        Ending::Success => (run, "done").into_response(),
+        Ending::Large => (run, vec![7; 200_000]).into_response(),
+        Ending::Oversized => (run, vec![7; 2_000_000]).into_response(),
+        Ending::Failure => (StatusCode::INTERNAL_SERVER_ERROR, run).into_response(),
+        Ending::NotProcessed => (StatusCode::TOO_MANY_REQUESTS, run).into_response(),
+        Ending::Retryable => (StatusCode::BAD_GATEWAY, Retryable, run).into_response(),
+        Ending::Panic => std::panic::resume_unwind(Box::new("as asked")),
     }
 }

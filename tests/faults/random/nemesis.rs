@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 
-use crate::{app::Apps, support::*};
+use super::processes::Apps;
+use crate::support::*;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Fault {
@@ -12,6 +13,8 @@ pub(crate) enum Fault {
     FreezeRedis,
     FlushScripts,
     FillMemory,
+    /// There is room for locks and small records, but not for a large answer.
+    NearlyFillMemory,
     DelayConnections,
     DropReplies,
     /// Requests reach Redis only after the app has given up on them.
@@ -36,13 +39,12 @@ impl Topology {
         Self::Single(redis, Box::new(proxies))
     }
 
-    pub(crate) fn store_section(&self, app: usize) -> String {
+    /// Where Redis is, as an app's process reads it.
+    pub(crate) fn address(&self, app: usize) -> String {
         match self {
-            Self::Single(_, proxies) => format!("url = {:?}", proxies[app].url()),
-            Self::Sentinel(sentinels) => {
-                format!("sentinel = {{ master = \"main\", nodes = {:?} }}", sentinels.urls())
-            }
-            Self::Cluster(cluster) => format!("cluster = {:?}", cluster.urls()),
+            Self::Single(_, proxies) => proxies[app].url(),
+            Self::Sentinel(sentinels) => format!("sentinel {}", sentinels.urls().join(" ")),
+            Self::Cluster(cluster) => format!("cluster {}", cluster.urls().join(" ")),
         }
     }
 
@@ -53,7 +55,8 @@ impl Topology {
             Self::Sentinel(_) => &[FailOver],
             Self::Cluster(_) => &[FailOver, KillPrimary, Reshard],
         };
-        [&[KillApp, PauseApp, CutConnections, FreezeRedis, FlushScripts, FillMemory], own].concat()
+        let shared = [KillApp, PauseApp, CutConnections, FreezeRedis, FlushScripts];
+        [&shared, &[FillMemory, NearlyFillMemory][..], own].concat()
     }
 
     fn servers(&mut self) -> &mut [Redis] {
@@ -113,9 +116,13 @@ impl Topology {
                 server.thaw();
             }
             Fault::FlushScripts => server.run("SCRIPT FLUSH").await,
-            Fault::FillMemory => {
-                server.run("CONFIG SET maxmemory 1").await;
-                pause(random.u64(100..600)).await;
+            Fault::FillMemory | Fault::NearlyFillMemory => {
+                let limit = match fault {
+                    Fault::FillMemory => 1,
+                    _ => server.info::<u64>("used_memory").await.unwrap() + 150_000,
+                };
+                server.run(&format!("CONFIG SET maxmemory {limit}")).await;
+                pause(random.u64(300..1500)).await;
                 server.run("CONFIG SET maxmemory 0").await;
             }
             Fault::DelayConnections | Fault::DropReplies | Fault::HoldRequests => {
