@@ -23,8 +23,6 @@ const MAX_BATCH_JOBS: usize = 512;
 const MAX_BATCH_BYTES: usize = 256 * 1024;
 /// Enough that a distant server's latency is paid once, not once more for the batch ahead.
 const MAX_BATCHES: usize = 32;
-/// `WAIT`s run one after another, so jobs do better to gather than to queue behind them.
-const MAX_CONFIRMED_BATCHES: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Lane {
@@ -104,7 +102,9 @@ impl Lane {
             // Until the server has answered, its role is unknown, and any batch may be the one
             // that broke the last connection.
             () if self.failures > 0 => 1,
-            () if confirms => MAX_CONFIRMED_BATCHES,
+            // `WAIT`s run one after another, so jobs do better to gather than to queue behind one.
+            // Valkey 9.1 also stalls on a command that arrives in pieces while it waits.
+            () if confirms => 1,
             () => MAX_BATCHES,
         };
         while !self.ready.is_empty() && link.sent.len() < most_batches {

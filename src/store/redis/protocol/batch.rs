@@ -101,11 +101,11 @@ impl Batch {
                 index += 1;
             }
         }
-        if let Some(patience) = extras.confirm.filter(|_| jobs.iter().any(Job::wants_replica)) {
-            add(redis::cmd("WAIT").arg(1).arg(millis(patience)).take(), Part::Confirm, false);
-        }
         if extras.ask_role {
             add(redis::cmd("INFO").arg("replication").take(), Part::Role, false);
+        }
+        if let Some(patience) = extras.confirm.filter(|_| jobs.iter().any(Job::wants_replica)) {
+            add(redis::cmd("WAIT").arg(1).arg(millis(patience)).take(), Part::Confirm, false);
         }
         (Self { jobs, parts }, pipeline)
     }
