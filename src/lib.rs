@@ -25,14 +25,16 @@
 //! # How it works
 //!
 //! 1. A POST, PUT, PATCH or DELETE takes a lock on its user, method and path before its handler
-//!    runs. A request with no [`Identity`] passes unguarded.
+//!    runs. A browser with no [`Identity`] is guarded only against an identical request.
 //! 2. A rival gets a [`Refusal`] meanwhile. If the store is down, requests get 503 and do not run.
 //! 3. The lock is renewed while the handler runs, and outlives a dead process by one TTL.
 //! 4. If the client hangs up, the handler still finishes under the lock.
 //!    [`SubmitGuardLayer::shutdown`] waits for such handlers.
-//! 5. The lock is free again before the response leaves.
+//! 5. The lock is free again before the response leaves, or before a streamed body ends.
 //!
-//! Put the layer inside auth and compression, and outside timeouts.
+//! Put the layer inside auth and compression. Put it outside timeouts, and outside whatever writes
+//! after the handler, such as sessions and transactions. Where it must be inside one of those, put
+//! a [`BoundaryLayer`] outside both.
 //!
 //! # Going further
 //!
@@ -70,8 +72,8 @@ pub use self::{
     config::{Config, ConfigError},
     lock::{Lease, LockError, LockHolder, Locks, Released, RunError, ShutdownError},
     middleware::{
-        Builder, Event, EventKind, LeaseView, Refusal, RefusalCode, ResponseFuture, Retryable,
-        SubmitGuard, SubmitGuardLayer,
+        Boundary, BoundaryFuture, BoundaryLayer, Builder, Event, EventKind, LeaseView, Refusal,
+        RefusalCode, ResponseFuture, Retryable, SubmitGuard, SubmitGuardLayer,
     },
     settings::{
         Anonymous, Fingerprint, IdempotencyKey, Identity, LockBy, Mode, OnDisconnect, OnDuplicate,

@@ -49,9 +49,10 @@ def fingerprint(segments, query, media_type, body):
     return digest("fingerprint", ANN + parts("shop.test", "POST") + segments + parts(query, media_type, body))
 
 
-def record(fingerprint):
-    header = [b"content-type", b"text/plain; charset=utf-8"]
-    answer = struct.pack(">HH", 200, 1) + b"".join(struct.pack(">H", len(text)) + text for text in header)
+def record(fingerprint, mark=None):
+    marked = [b"idempotent-replayed", mark.encode()] if mark else []
+    texts = marked + [b"content-type", b"text/plain; charset=utf-8"]
+    answer = struct.pack(">HH", 200, len(texts) // 2) + b"".join(struct.pack(">H", len(text)) + text for text in texts)
     checked = b"SG\x01" + fingerprint + b"\x02" + answer + b"run 1 for session=ann"
     return (checked + struct.pack(">I", zlib.crc32(checked))).hex()
 
@@ -85,3 +86,18 @@ print("keyed_lock", key("l", *keyed))
 print("keyed_record", key("r", *keyed))
 print("keyed_fingerprint", payment.hex())
 print("keyed_bytes", record(payment))
+
+print("upload_marked", record(upload, "v"))
+print("keyed_marked", record(payment, "v"))
+variant = digest("variant", parts(";v", "2", "content-range", "bytes 0-0/2", "if-match", '"1"', "if-match", '"2"'))
+piece = fingerprint(path("piece"), "", "a/b", body("bytes", b"0"))
+print("piece_record", key("r", *keyed))
+print("piece_marked", record(piece, "v" + variant.hex()))
+
+browser = parts("browser", parts("127.0.0.1", "Fox/1", "a=1", "b=2"))
+guest = digest("fingerprint", browser + parts("shop.test", "POST") + path("signup") + parts("", "", body("bytes", b"b")))
+print("guest_lock", key("l", *name("guest", parts(guest, "v"))))
+
+both = parts("header:x-tenant and header:x-user", parts("1", "2"))
+body_key = digest("body", part("POST") + path("hook") + parts("", body("bytes", b"b"))).hex()
+print("composite_lock", key("l", *name("key", both + part(parts(body_key, "7")))))

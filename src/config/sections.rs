@@ -79,7 +79,7 @@ macro_rules! set_override {
                 "identity" => to.identity = Some(value::source(value)?),
                 "methods" => to.methods = Some(value::words(value)?),
                 "exclude" => to.exclude = value::items_starting(value, "/")?,
-                "lock_by" => to.lock_by = Some(value::parsed(value)?),
+                "lock_by" => to.lock_by = Some(value::lock_by(value)?),
                 $(stringify!($name) => to.$name = Some(value::$read(value)?),)+
                 _ => return Err(unknown(Overrides::NAMES)),
             }

@@ -7,7 +7,7 @@ use std::{path::PathBuf, str::FromStr, time::Duration};
 use axum::http::StatusCode;
 use toml::Value;
 
-use crate::settings::{Choice, SettingError, Source};
+use crate::settings::{Choice, LockBy, SettingError, Source};
 
 pub(super) type Read<T> = Result<T, String>;
 
@@ -64,17 +64,52 @@ pub(super) fn items_starting(value: &Value, start: &str) -> Read<Vec<String>> {
     Ok(items)
 }
 
-pub(super) fn parsed<T: FromStr<Err = SettingError>>(value: &Value) -> Read<Vec<T>> {
-    words(value)?
-        .iter()
-        .map(|word| word.parse().map_err(|error: SettingError| error.problem().into()))
-        .collect()
+/// Words, among which `{ all = [...] }` stands for the sources that it lists.
+fn entries<T: FromStr<Err = SettingError>>(
+    value: &Value,
+    all: impl Fn(Vec<Source>) -> Vec<T>,
+) -> Read<Vec<T>> {
+    let entry = |item: &Value| match item.as_table().map(|table| (table.get("all"), table.len())) {
+        None => parsed(item),
+        Some((Some(sources), 1)) => match parsed(sources)? {
+            sources if sources.is_empty() => Err("all is empty; list the sources".into()),
+            sources => Ok(all(sources)),
+        },
+        Some(_) => Err(refuse(item, "a source, or { all = [\"SOURCE\", \"SOURCE\"] }")),
+    };
+    Ok(list(value, entry)?.into_iter().flatten().collect())
+}
+
+fn parsed<T: FromStr<Err = SettingError>>(value: &Value) -> Read<Vec<T>> {
+    let parse = |word: &String| word.parse().map_err(|error: SettingError| error.problem().into());
+    words(value)?.iter().map(parse).collect()
+}
+
+pub(super) fn lock_by(value: &Value) -> Read<Vec<LockBy>> {
+    entries(value, |sources| sources.into_iter().map(LockBy::Source).collect())
+}
+
+fn alternatives(value: &Value) -> Read<Vec<Source>> {
+    entries(value, |sources| sources.into_iter().reduce(Source::and).into_iter().collect())
 }
 
 pub(super) fn source(value: &Value) -> Read<Source> {
-    let first_present = parsed(value)?.into_iter().reduce(Source::or);
+    let first_present = alternatives(value)?.into_iter().reduce(Source::or);
     first_present
         .ok_or_else(|| "it is empty; list at least one source, such as cookie:session".into())
+}
+
+/// Read as "the first present", a list would drop a refund that shares its payment's reference.
+pub(super) fn one_source(value: &Value) -> Read<Source> {
+    let sources = alternatives(value)?;
+    let labels: Vec<_> = sources.iter().map(|source| &source.alternatives()[0].label).collect();
+    match labels.len() {
+        0 | 1 => source(value),
+        _ => Err(format!(
+            "a list would use only the first that is present; for a key made of them all, write \
+             {{ all = {labels:?} }}"
+        )),
+    }
 }
 
 pub(super) fn choice<T: Choice>(value: &Value) -> Read<T> {

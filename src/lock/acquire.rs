@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::OptionFuture;
 use tokio::{
     sync::oneshot,
     time::{Instant, sleep_until, timeout},
@@ -12,7 +11,9 @@ use super::{
     LockGuard, LockRequest, Locker, NotAcquired, WaitPolicy,
     queue::{Head, Joined, Queues},
 };
-use crate::store::{Acquire, Acquired, Caller, Op, Progress, StoreError, Token, Waiting, Watch};
+use crate::store::{
+    Acquire, Acquired, Caller, Holder, Name, Op, Progress, StoreError, Waiting, Watch,
+};
 
 /// How often a waiter looks for lost announcements and expired locks.
 const RECHECK: Duration = Duration::from_millis(200);
@@ -23,8 +24,8 @@ enum Step {
     Ask,
     /// Waits for a holder elsewhere to release the lock.
     Wait,
-    /// Waits for the answer of the attempt that has this token.
-    Follow(Token),
+    /// Waits to hear how this holder's attempt ends.
+    Follow(Holder),
     Hold,
 }
 
@@ -38,29 +39,39 @@ impl Locker {
         let head = match Queues::join(self, &request)? {
             Joined::Head(head) => head,
             Joined::Waiter(waiter) => {
+                if request.is_brief {
+                    request.patience.begin_grace();
+                }
                 // A head that follows an attempt looks again, so as to speak for this waiter too.
-                request.acquire.share.inspect(|_| wakeups.wake(lock));
+                if request.follows() {
+                    wakeups.wake(lock);
+                }
                 waiter.wait(&request.patience).await?
             }
         };
         request.acquire.waiting = match request.wait {
             WaitPolicy::Never => Waiting::No,
-            WaitPolicy::ForTwin => Waiting::Listening,
-            WaitPolicy::ForAnyone => Waiting::InTurn,
+            WaitPolicy::ForAnyone if !request.is_brief => Waiting::InTurn,
+            _ => Waiting::Listening,
         };
-        // Watching starts before asking, so that no release falls between the two.
-        let watch = (request.wait != WaitPolicy::Never).then(|| wakeups.watch(lock));
+        // Watching starts before asking, so that no release falls between the two. A brief wait
+        // is too rare for that to pay, and takes one more look instead.
+        let waits = request.wait != WaitPolicy::Never && !request.is_brief;
+        let mut watch = waits.then(|| wakeups.watch(lock));
         let mut guard = LockGuard::new(head, &request.acquire);
         let (mut step, mut waiting_since) = (Step::Ask, None);
         loop {
             step = match step {
                 Step::Ask => {
+                    if watch.is_some() {
+                        guard.head.speaks_for = guard.head.arrivals();
+                    }
                     let reply;
                     (guard, reply) = match guard.head.has_met_holder {
                         true => request.patience.allow(self.ask(guard, &request.acquire)).await??,
                         false => self.ask(guard, &request.acquire).await?,
                     };
-                    after_asking(reply, &request, &mut guard)?
+                    after_asking(reply, &mut request, &mut guard)?
                 }
                 Step::Hold => return Ok(guard.hold(request.acquire.note)),
                 Step::Wait => {
@@ -69,21 +80,23 @@ impl Locker {
                     match acquire.waiting == Waiting::InTurn && was_beaten {
                         // Racing every release would only slow the winner down.
                         true => request.patience.allow(sleep_until(since + STARVATION)).await?,
-                        false => request.patience.allow(self.pause(&watch, since)).await?,
+                        false => {
+                            request.patience.allow(self.pause(&mut watch, lock, since)).await?
+                        }
                     }
                     if acquire.waiting == Waiting::InTurn && since.elapsed() >= STARVATION {
                         acquire.waiting = Waiting::Starving;
                     }
                     Step::Ask
                 }
-                Step::Follow(attempt) => {
+                Step::Follow(holder) => {
                     let since = *waiting_since.get_or_insert_with(Instant::now);
-                    let look = async {
-                        self.pause(&watch, since).await;
-                        (guard.head.arrivals(), self.store.progress(lock, attempt).await)
-                    };
-                    let (arrivals, progress) = request.patience.allow(look).await?;
-                    after_looking(attempt, progress, arrivals, &mut guard.head)?
+                    let look = request.patience.allow(async {
+                        self.pause(&mut watch, lock, since).await;
+                        (guard.head.arrivals(), self.store.progress(lock, holder.token).await)
+                    });
+                    let look = look.await;
+                    after_looking(look, holder, request.is_brief, &mut guard.head)?
                 }
             };
         }
@@ -98,9 +111,6 @@ impl Locker {
     ) -> Result<(LockGuard, Result<Acquired, StoreError>), NotAcquired> {
         let (sender, reply) = oneshot::channel();
         guard.may_hold_turnstile = acquire.waiting == Waiting::Starving;
-        if acquire.waiting != Waiting::No {
-            guard.head.speaks_for = guard.head.arrivals();
-        }
         let deliver = move |reply: Result<Acquired, StoreError>| {
             if let Ok(Acquired::Granted { lease, passed_over }) = &reply {
                 guard.grant(Arc::clone(lease), passed_over.clone());
@@ -112,52 +122,64 @@ impl Locker {
     }
 
     /// Sleeps until a release is announced, or it is time to look anyway.
-    async fn pause(&self, watch: &Option<Watch<'_>>, waiting_since: Instant) {
+    async fn pause<'a>(
+        &'a self,
+        watch: &mut Option<Watch<'a>>,
+        lock: Name,
+        waiting_since: Instant,
+    ) {
+        let Some(watch) = watch else { return *watch = Some(self.store.wakeups().watch(lock)) };
         let interval = match self.store.listen() {
             true => RECHECK,
             false => (waiting_since.elapsed() / 4).clamp(Duration::from_millis(1), RECHECK),
         };
-        let _ = timeout(interval, OptionFuture::from(watch.as_ref().map(Watch::released))).await;
+        let _ = timeout(interval, watch.released()).await;
     }
 }
 
 fn after_asking(
     reply: Result<Acquired, StoreError>,
-    LockRequest { acquire, wait, survives_outage, .. }: &LockRequest,
+    request: &mut LockRequest,
     guard: &mut LockGuard,
 ) -> Result<Step, NotAcquired> {
+    let note = &request.acquire.note;
     match reply {
         Ok(Acquired::Granted { .. }) => Ok(Step::Hold),
-        Ok(Acquired::Busy(holder)) if wait.waits_for(&holder.note, &acquire.note) => {
-            guard.head.wait_for(holder.note);
-            Ok(if acquire.share.is_some() { Step::Follow(holder.token) } else { Step::Wait })
+        Ok(Acquired::Busy(holder)) if request.wait.waits_for(&holder.note, note) => {
+            match request.is_brief {
+                true => request.patience.begin_grace(),
+                false => guard.head.wait_for(holder.note.clone()),
+            }
+            Ok(if request.follows() { Step::Follow(holder) } else { Step::Wait })
         }
-        Ok(Acquired::Busy(holder)) => Err(guard.head.share_busy(holder.note)),
-        Ok(Acquired::Found(record)) => Err(guard.head.share_record(&acquire.note, record)),
+        Ok(Acquired::Busy(holder)) => Err(guard.head.share_busy(holder.note, false)),
+        Ok(Acquired::Found(record)) => Err(guard.head.share_record(note, record)),
         Err(error) => {
             guard.head.share_outage(&error);
             guard.go_local(error.clone());
-            survives_outage.then_some(Step::Hold).ok_or(NotAcquired::Store(error))
+            request.survives_outage.then_some(Step::Hold).ok_or(NotAcquired::Store(error))
         }
     }
 }
 
-/// `arrivals` had come before the look.
+/// `look` has the last ticket that was issued before it.
 fn after_looking(
-    attempt: Token,
-    progress: Result<Progress, StoreError>,
-    arrivals: u64,
+    look: Result<(u64, Result<Progress, StoreError>), NotAcquired>,
+    holder: Holder,
+    is_brief: bool,
     head: &mut Head,
 ) -> Result<Step, NotAcquired> {
-    match progress {
-        Ok(Progress::Running) => {
+    match look {
+        Ok((arrivals, Ok(Progress::Running))) => {
             head.speaks_for = arrivals;
-            Ok(Step::Follow(attempt))
+            Ok(Step::Follow(holder))
         }
-        Ok(Progress::CameToNothing) => Ok(Step::Ask),
-        Ok(Progress::Ended(answer)) => Err(head.share_ending(NotAcquired::Found(answer))),
-        Ok(Progress::Vanished) => Err(head.share_ending(NotAcquired::Vanished)),
-        Err(error) => {
+        Ok((_, Ok(Progress::CameToNothing))) => Ok(Step::Ask),
+        ended if is_brief => Err(head.share_busy(holder.note, ended.is_ok())),
+        Err(timed_out) => Err(timed_out),
+        Ok((_, Ok(Progress::Ended(answer)))) => Err(head.share_ending(NotAcquired::Found(answer))),
+        Ok((_, Ok(Progress::Vanished))) => Err(head.share_ending(NotAcquired::Vanished)),
+        Ok((_, Err(error))) => {
             // The attempt has started, so an outage is no licence to run it again.
             head.speaks_for = u64::MAX;
             Err(head.share_ending(NotAcquired::Store(error)))

@@ -4,13 +4,16 @@ use std::{mem, sync::Arc};
 
 use bytes::Bytes;
 
-use super::{NotAcquired, Released, queue::Head};
+use super::{NotAcquired, Position, Released, queue::Head};
 use crate::store::{Acquire, Caller, Excerpt, Key, LeaseState, Op, Release, Settle, StoreError};
 
 #[derive(Debug)]
 pub(crate) struct LockGuard {
     pub(super) head: Head,
     pub(super) may_hold_turnstile: bool,
+    /// Until this is set, its release says that it came to nothing, so a rival may take over.
+    pub(crate) has_run: bool,
+    is_committed: bool,
     state: State,
     /// Until told otherwise it undoes the acquire.
     release: Release,
@@ -34,7 +37,17 @@ impl LockGuard {
     pub(super) fn new(head: Head, acquire: &Acquire) -> Self {
         let (state, release) = (State::Unheld, acquire.undo());
         let (passed_over, second, answer) = Default::default();
-        Self { head, may_hold_turnstile: false, state, release, passed_over, second, answer }
+        Self {
+            head,
+            may_hold_turnstile: false,
+            has_run: false,
+            is_committed: false,
+            state,
+            release,
+            passed_over,
+            second,
+            answer,
+        }
     }
 
     pub(super) fn grant(&mut self, lease: Arc<LeaseState>, passed_over: Option<Excerpt>) {
@@ -54,6 +67,17 @@ impl LockGuard {
     pub(crate) fn with_second(mut self, second: Self) -> Self {
         self.second = Some(Box::new(second));
         self
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        self.head.position.clone()
+    }
+
+    /// See [`Position::commit`].
+    pub(crate) fn commit(&mut self) {
+        if !mem::replace(&mut self.is_committed, true) {
+            self.head.position.commit();
+        }
     }
 
     /// Its own lease and the second lock's, where the store granted them.
@@ -106,6 +130,9 @@ impl LockGuard {
     fn send_release(&mut self, mut caller: Caller<bool>) {
         let (leases, mut settle) = (self.leases(), self.release.settle.take());
         leases.iter().flatten().for_each(|lease| lease.end());
+        if self.has_run {
+            self.commit();
+        }
         if let Some(Settle { share: Some(_), payload: Some(payload), .. }) = settle.as_deref() {
             (self.answer, self.head.speaks_for) = (Some(payload.whole.clone()), u64::MAX);
         }
@@ -120,7 +147,9 @@ impl LockGuard {
             }
             settle.leases = leases;
         }
-        self.head.locker.store.submit(Op::Release(Release { settle, ..self.release }, caller));
+        let release = Release { settle, ..self.release };
+        let release = if self.has_run { release } else { release.of_nothing() };
+        self.head.position.locker.store.submit(Op::Release(release, caller));
     }
 }
 
@@ -130,7 +159,7 @@ impl Drop for LockGuard {
         if self.may_hold_turnstile {
             let turnstile =
                 Release::plain(Key::Turnstile(self.release.key.name()), self.release.token);
-            self.head.locker.store.submit(Op::Release(turnstile, Caller::Nobody));
+            self.head.position.locker.store.submit(Op::Release(turnstile, Caller::Nobody));
         }
         if let Some(answer) = self.answer.take() {
             self.head.share_ending(NotAcquired::Found(answer));

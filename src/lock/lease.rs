@@ -27,12 +27,14 @@ pub enum Released {
 }
 
 impl Lease {
-    pub(super) fn new(guard: LockGuard) -> Option<Self> {
+    pub(super) fn new(mut guard: LockGuard) -> Option<Self> {
         let [state, _] = guard.leases();
         let state = state?;
         // The guard keeps its queue shut when it loses a lock, since a rival here is still a
         // duplicate. A named lock moves on, or a forced release would not free it for this process.
-        state.on_revoke(guard.head.resignation());
+        let position = guard.position();
+        state.on_revoke(move || position.resign());
+        guard.has_run = true;
         Some(Self { fencing_token: state.fence?, state, guard: Arc::new(guard) })
     }
 

@@ -171,7 +171,14 @@ impl Locks {
         let acquire =
             Acquire { note: self.owner.clone(), is_fenced: true, ..Acquire::new(lock, self.ttl) };
         let (patience, max_waiters) = (Patience::default(), usize::MAX);
-        let request = LockRequest { acquire, wait, patience, max_waiters, survives_outage: false };
+        let request = LockRequest {
+            acquire,
+            wait,
+            is_brief: false,
+            patience,
+            max_waiters,
+            survives_outage: false,
+        };
         match self.locker.acquire(request).await {
             Ok(guard) => Lease::new(guard).ok_or(LockError::Contended),
             Err(NotAcquired::Store(error)) => Err(error.into()),

@@ -20,6 +20,7 @@ pub use self::{
 };
 pub(crate) use self::{
     guard::LockGuard,
+    queue::Position,
     request::{LockRequest, NotAcquired, Patience, WaitPolicy},
 };
 use crate::store::Backend;

@@ -1,5 +1,7 @@
 //! How a lock is asked for, and the ways not to get it.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
@@ -11,10 +13,19 @@ use crate::store::{Acquire, StoreError};
 pub(crate) struct LockRequest {
     pub(crate) acquire: Acquire,
     pub(crate) wait: WaitPolicy,
+    /// It waits only in case the holder comes to nothing, and for [`Patience::GRACE`] at most.
+    pub(crate) is_brief: bool,
     pub(crate) patience: Patience,
     pub(crate) max_waiters: usize,
     /// If the store fails, hold the lock in this process alone.
     pub(crate) survives_outage: bool,
+}
+
+impl LockRequest {
+    /// Whether it waits to hear how the holder ends, and not just for the lock.
+    pub(super) fn follows(&self) -> bool {
+        self.is_brief || self.acquire.share.is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +52,13 @@ pub(crate) struct Patience {
 }
 
 impl Patience {
+    /// Time enough for the first of two clicks to be abandoned, and for the store to hear of it.
+    const GRACE: Duration = Duration::from_millis(100);
+
+    pub(super) fn begin_grace(&mut self) {
+        self.deadline.get_or_insert_with(|| Instant::now() + Self::GRACE);
+    }
+
     /// `future` is not started once the patience has run out.
     pub(super) async fn allow<T>(&self, future: impl Future<Output = T>) -> Result<T, NotAcquired> {
         if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {

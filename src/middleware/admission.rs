@@ -1,30 +1,39 @@
 //! A guarded request up to the start of its handler. Dropped here, it has done nothing.
 
-use std::{future::poll_fn, mem, sync::Arc};
+use std::{
+    future::{pending, poll_fn},
+    sync::Arc,
+    time::Duration,
+};
 
 use axum::{
     BoxError,
     body::{Body, Bytes, HttpBody},
     http::{Request, Response, request::Parts},
 };
-use futures_util::future::OptionFuture;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tower::Service;
 
 use super::{
     EventKind, LeaseView, Refusal, RefusalCode, answer,
-    body::{Limits, read_whole},
+    body::{Reading, Unread, Upload},
+    claims,
     event::Reporter,
     guard::Guard,
     lease_view::Scope,
     render,
     running::Running,
+    started::{Attempts, Started},
 };
 use crate::{
-    request::{Incoming, Problem, describe},
-    settings::{Mode, OnDuplicate, OnStoreError, Policy},
-    submission::{self, Attempt, Denial, Options, Reason, Reference, Submission},
+    request::{Claim, Claims, Incoming, Problem, Role},
+    settings::{Mode, OnDuplicate},
+    store::Seen,
+    submission::{self, Arrival, Denial, Reason, Reference, Wait},
 };
+
+/// A body or an admission that takes longer than this gets the extra care of a slow one.
+const PROMPT: Duration = Duration::from_millis(10);
 
 pub(super) enum Decision<F, E: 'static> {
     Answer(Result<Response<Body>, E>),
@@ -36,23 +45,29 @@ pub(super) enum Decision<F, E: 'static> {
 /// Why a request does not run under a lock of its own.
 enum Diversion {
     Unguarded,
-    Replay(Box<Response<Body>>),
+    /// With the bytes that it was read from.
+    Replay(Box<Response<Body>>, Bytes),
     Refuse(Refusal),
 }
 
 pub(super) struct Admission {
     reporter: Reporter,
     parts: Parts,
-    body: Body,
+    upload: Upload,
     /// The guards that the request has already passed.
     outer: LeaseView,
-    submission: Option<Submission>,
+    claims: Claims,
+    /// One for each claim that has been admitted.
+    attempts: Attempts,
+    arrival: Arrival,
 }
 
 impl Admission {
     pub(super) fn new(guard: &Arc<Guard>, rule: usize, parts: Parts, body: Body) -> Self {
+        let (reporter, upload) = (Reporter::new(guard, rule, &parts), Upload::new(body));
         let outer = parts.extensions.get().cloned().unwrap_or_default();
-        Self { reporter: Reporter::new(guard, rule, &parts), parts, body, outer, submission: None }
+        let (claims, attempts, arrival) = Default::default();
+        Self { reporter, parts, upload, outer, claims, attempts, arrival }
     }
 
     pub(super) async fn decide<S, B>(mut self, mut inner: S) -> Decision<S::Future, S::Error>
@@ -63,80 +78,148 @@ impl Admission {
         B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
         self.outer.set_held_up(true);
-        let attempt = match self.admit().await {
-            Ok(attempt) => Some(attempt),
-            Err(diversion) => match self.divert(diversion) {
-                Some(response) => return Decision::Answer(Ok(response)),
-                None => None,
-            },
-        };
+        if let Err(diversion) = self.admit().await {
+            self.give_up().await;
+            if let Some(response) = self.divert(diversion) {
+                self.upload.discard();
+                return Decision::Answer(Ok(response));
+            }
+        }
         let failure = match poll_fn(|cx| inner.poll_ready(cx)).await {
-            Ok(()) => return self.start(attempt, inner),
+            Ok(()) => return self.start(inner),
             Err(error) => error,
         };
-        OptionFuture::from(attempt.map(Attempt::finish)).await;
+        self.give_up().await;
         Decision::Answer(Err(failure))
     }
 
-    fn start<S, B>(self, attempt: Option<Attempt>, mut inner: S) -> Decision<S::Future, S::Error>
+    async fn give_up(&mut self) {
+        while let Some((attempt, _)) = self.attempts.pop() {
+            let _ = Box::pin(attempt.finish()).await;
+        }
+    }
+
+    fn start<S, B>(self, mut inner: S) -> Decision<S::Future, S::Error>
     where
         S: Service<Request<Body>, Response = Response<B>, Future: Send + 'static, Error: Send>,
         B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let Self { reporter, parts, body, outer, submission } = self;
+        let Self { reporter, mut parts, mut upload, outer, claims, mut attempts, .. } = self;
         outer.set_held_up(false);
-        let mut request = Request::from_parts(parts, body);
         // A guard further in must get the same names whether or not this one holds its own.
-        let leases = attempt.as_ref().map(Attempt::leases).unwrap_or_default();
-        let scope = submission.map(|submission| Scope::new(outer, submission, leases));
-        if let Some(scope) = &scope {
-            request.extensions_mut().insert(LeaseView(Some(Arc::clone(scope))));
+        let leases = attempts.iter().flat_map(|(attempt, _)| attempt.leases()).flatten().collect();
+        let scope = Scope::of_guard(outer, claims, leases);
+        parts.extensions.insert(LeaseView(Some(Arc::clone(&scope))));
+        if attempts.is_empty() {
+            return Decision::Pass(inner.call(Request::from_parts(parts, upload.into_body())));
         }
-        match attempt.zip(scope) {
-            Some((attempt, scope)) => {
-                Decision::Run(Running::start(reporter, attempt, scope, inner, request))
-            }
-            None => Decision::Pass(inner.call(request)),
+        // Until the whole request is here, it may yet be cut, and a second click may take over.
+        if upload.has_arrived() {
+            attempts.iter_mut().for_each(|(attempt, _)| attempt.commit());
+        } else {
+            let positions: smallvec::SmallVec<[_; 1]> =
+                attempts.iter().map(|(it, _)| it.position()).collect();
+            let scope = Arc::clone(&scope);
+            upload.observe(move |reading| {
+                scope.set_upload(reading);
+                positions.iter().filter(|_| reading == Reading::Ended).for_each(|it| it.commit());
+            });
         }
+        let request = Request::from_parts(parts, upload.into_body());
+        Decision::Run(Running::start(Started::new(attempts, scope, reporter), inner, request))
     }
 
-    async fn admit(&mut self) -> Result<Attempt, Diversion> {
-        let submission = match self.describe(None) {
-            Err(Problem::NeedsBody) => {
-                let body = self.read_body().await?;
-                self.describe(Some(&body))
+    async fn admit(&mut self) -> Result<(), Diversion> {
+        let claims = match self.incoming(None).claims() {
+            Err(problem @ (Problem::NeedsBody | Problem::WantsGuestsBody)) => {
+                match Box::pin(self.read_body()).await {
+                    Ok(body) => self.incoming(Some(&body)).claims(),
+                    Err(_) if problem == Problem::WantsGuestsBody => Err(Problem::Anonymous),
+                    Err(cause) => return Err(self.explain_unread(cause)),
+                }
             }
             described => described,
         };
-        let submission = submission.map_err(|problem| self.explain_problem(problem))?;
-        let submission = *self.submission.insert(submission.inside(self.outer.submissions()));
-        self.reporter.reference = Some(Reference(submission.lock));
-
-        let (locker, options) = (&self.reporter.guard.locker, options_of(self.reporter.policy()));
-        let started = options.max_wait.map(|_| Instant::now());
-        let cancel = started.and_then(|_| self.outer.client_gone().cloned());
-        let admitted = submission::admit(locker, &options, &submission, cancel).await;
+        self.claims = claims.map_err(|problem| self.explain_problem(problem))?;
+        for claim in &mut self.claims {
+            claim.submission = claim.submission.inside(self.outer.submissions());
+        }
+        let may_wait = self.reporter.policy().may_wait();
+        self.arrival.cancel = self.outer.client_gone().filter(|_| may_wait).cloned();
+        let started = may_wait.then(Instant::now);
+        let mut admitted = Ok(());
+        while admitted.is_ok()
+            && let Some(&claim) = self.claims.get(self.attempts.len())
+        {
+            admitted = self.claim(claim).await;
+        }
         self.reporter.waited = started.map(|started| started.elapsed());
-        admitted.map_err(|denial| self.explain_denial(denial))
+        admitted
     }
 
-    fn describe(&self, body: Option<&[u8]>) -> Result<Submission, Problem> {
-        describe(
-            &Incoming::new(&self.parts, body, &self.reporter.guard.rules),
-            self.reporter.policy(),
-        )
+    async fn claim(&mut self, Claim { submission, role }: Claim) -> Result<(), Diversion> {
+        self.reporter.reference = Some(Reference(submission.lock));
+        if role == Role::Guest {
+            self.reporter.report(EventKind::Anonymous);
+        }
+        let (guard, policy) = (&self.reporter.guard, self.reporter.policy());
+        let options = claims::options(policy, role);
+        let reads_on = matches!(options.wait, Wait::UpTo(_)) && !self.upload.has_arrived();
+        // hyper cannot see a waiter's client leave while the body lies unread.
+        let read_on = async {
+            sleep(PROMPT).await;
+            match self.upload.read(&guard.budget, policy).await {
+                Err(cut @ Unread::Broken(_)) => cut,
+                _ => pending().await,
+            }
+        };
+        let read_on = futures_util::future::OptionFuture::from(reads_on.then(|| Box::pin(read_on)));
+        let admitted = tokio::select! {
+            biased;
+            Some(cut) = read_on => Err(cut),
+            admitted = submission::admit(&guard.locker, &options, &submission, &self.arrival) => Ok(admitted),
+        };
+        match admitted {
+            Ok(Ok(attempt)) => self.attempts.push((attempt, role)),
+            Ok(Err(denial)) => return Err(self.explain_denial(denial)),
+            Err(cut) => return Err(self.explain_unread(cut)),
+        }
+        Ok(())
     }
 
-    /// Whatever happens, the handler can still read the whole body.
-    async fn read_body(&mut self) -> Result<Bytes, Diversion> {
-        let limits = Limits::for_request(self.reporter.policy());
-        let (body, read) =
-            read_whole(mem::take(&mut self.body), &self.reporter.guard.budget, limits).await;
-        self.body = body;
-        read.map(|whole| whole.bytes).map_err(|cause| {
-            let (code, detail) = cause.explain(limits);
-            Diversion::Refuse(self.refusal(code).with_detail(detail))
-        })
+    fn incoming<'a>(&'a self, body: Option<&'a [u8]>) -> Incoming<'a> {
+        Incoming::new(&self.parts, body, &self.reporter.guard.rules, self.reporter.policy())
+    }
+
+    /// A request is judged by when it arrived, and a success may be forgotten before its twin's
+    /// body is in. So while a slow body comes, this keeps an eye on the record.
+    async fn read_body(&mut self) -> Result<Bytes, Unread> {
+        let Self { reporter, parts, upload, outer, arrival, .. } = self;
+        let (guard, policy) = (&reporter.guard, reporter.policy());
+        let watch = async {
+            sleep(PROMPT).await;
+            let record = Incoming::new(parts, None, &guard.rules, policy).latest_success();
+            let record = record.map(|record| submission::name_inside(record, outer.submissions()));
+            while let Some(record) = record {
+                if let Ok(Seen { record: Some((bytes, _)), .. }) =
+                    guard.locker.store.peek(record).await
+                {
+                    arrival.latest_success = Some(bytes);
+                }
+                sleep(PROMPT.max(policy.remember / 3)).await;
+            }
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            body = upload.read(&guard.budget, policy) => body,
+            never = watch => never,
+        }
+    }
+
+    fn explain_unread(&self, cause: Unread) -> Diversion {
+        let (code, detail) = cause.explain();
+        Diversion::Refuse(self.refusal(code).with_detail(detail))
     }
 
     fn refusal(&self, code: RefusalCode) -> Refusal {
@@ -162,7 +245,9 @@ impl Admission {
             Problem::Malformed(cause) => {
                 self.refusal(RefusalCode::BodyUnreadable).with_detail(cause)
             }
-            Problem::NeedsBody => self.refusal(RefusalCode::BodyUnreadable),
+            Problem::NeedsBody | Problem::WantsGuestsBody => {
+                self.refusal(RefusalCode::BodyUnreadable)
+            }
         })
     }
 
@@ -174,7 +259,10 @@ impl Admission {
         };
         Diversion::Refuse(match reason {
             Reason::Replay(stored) => match answer::decode(&stored) {
-                Some(response) => return Diversion::Replay(Box::new(response)),
+                Some(replay) if answer::suits(replay.headers(), &self.parts.headers) => {
+                    return Diversion::Replay(Box::new(replay), stored);
+                }
+                Some(_) => self.refusal(RefusalCode::AlreadySubmitted),
                 None => unreadable(self),
             },
             Reason::UnreadableRecord => unreadable(self),
@@ -193,7 +281,10 @@ impl Admission {
         let enforces = policy.mode == Mode::Enforce;
         match diversion {
             Diversion::Unguarded => None,
-            Diversion::Replay(response) => {
+            Diversion::Replay(response, stored) => {
+                if let Some(boundary) = self.outer.boundary().filter(|_| enforces) {
+                    boundary.answer_with(answer::decode(&stored));
+                }
                 reporter.report(if enforces {
                     EventKind::Replayed
                 } else {
@@ -216,18 +307,5 @@ impl Admission {
                 None
             }
         }
-    }
-}
-
-fn options_of(policy: &Policy) -> Options {
-    Options {
-        ttl: policy.ttl,
-        max_wait: policy.may_wait().then_some(policy.max_wait),
-        max_waiters: policy.max_waiters,
-        survives_outage: policy.on_store_error == OnStoreError::Pass,
-        replays: policy.on_duplicate == OnDuplicate::Replay,
-        remember: policy.remember,
-        retention: policy.retention,
-        retry_failed: policy.retry_failed,
     }
 }

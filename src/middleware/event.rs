@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use axum::{extract::MatchedPath, http::request::Parts};
 use tracing::Level;
 
-use super::{Refusal, guard::Guard};
+use super::{Refusal, body::Budget, guard::Guard};
 use crate::{settings::Policy, store::StoreError, submission::Reference};
 
 /// Something that happened to a guarded request. It never holds an identity.
@@ -22,7 +22,8 @@ pub struct Event<'a> {
     pub waited: Option<Duration>,
 }
 
-/// What happened. Each request has one of the kinds up to `WouldWait`; the rest may come with it.
+/// What happened. Each request has one of the kinds up to `WouldWait`, and a guest's has `Anonymous`
+/// too; the rest may come with it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum EventKind<'a> {
@@ -32,7 +33,7 @@ pub enum EventKind<'a> {
     Replayed,
     /// The request was refused.
     Refused(&'a Refusal),
-    /// The request has no identity, and runs unguarded.
+    /// The request has no identity. Unless it is guarded as a browser's, it runs unguarded.
     Anonymous,
     /// The store failed, and the request runs guarded only within this process.
     PassedOutage(&'a StoreError),
@@ -154,6 +155,12 @@ impl Reporter {
         &self.guard.rules.get(self.rule).policy
     }
 
+    /// Answers may go a quarter over `max_buffered`, so that uploads cannot crowd them out.
+    pub(super) fn answer_budget(&self) -> (&Budget, usize) {
+        let limit = self.policy().max_buffered;
+        (&self.guard.budget, limit.saturating_add(limit / 4))
+    }
+
     fn route(&self) -> &str {
         let template = self.template.as_ref().map(MatchedPath::as_str);
         template.or(self.guard.rules.get(self.rule).path.as_deref()).unwrap_or("*")
@@ -168,7 +175,7 @@ impl Reporter {
                     target: "submit_guard",
                     route = event.route,
                     identity = ?self.policy().identity,
-                    "a request has no identity and runs unguarded. If it should have one, check the \
+                    "a request has no identity, so it is guarded as a guest's or not at all. If it should have one, check the \
                      source's name, that the auth layer runs before this one, and for peer that the app \
                      is served with into_make_service_with_connect_info. This is logged once"
                 );

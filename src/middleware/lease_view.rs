@@ -2,17 +2,18 @@
 
 use std::{
     fmt,
-    future::pending,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    future::{pending, poll_fn},
+    sync::{Arc, OnceLock},
+    task::Poll,
 };
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
-use crate::{store::LeaseState, submission::Submission};
+use super::{body::Reading, boundary::Deposits};
+use crate::{request::Claims, store::LeaseState, submission::Submission};
 
 /// A handler's read-only view of the locks that the guard holds for its request.
 ///
@@ -34,44 +35,79 @@ use crate::{store::LeaseState, submission::Submission};
 #[derive(Clone, Default)]
 pub struct LeaseView(pub(super) Option<Arc<Scope>>);
 
-/// One guard's part in a request.
+pub(super) type Leases = SmallVec<[Arc<LeaseState>; 2]>;
+
+/// One guard's part in a request, or a boundary's.
+#[derive(Default)]
 pub(super) struct Scope {
     pub(super) outer: LeaseView,
-    submission: Submission,
-    /// Two with `replay`, and none if the request runs unguarded.
-    leases: [Option<Arc<LeaseState>>; 2],
-    /// Made only once a guard asks for it.
+    claims: Claims,
+    /// None if the request runs unguarded.
+    leases: Leases,
+    pub(super) deposits: Option<Box<Deposits>>,
+    /// Made only once a guard further in asks for it.
     client_gone: OnceLock<CancellationToken>,
-    is_held_up: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    is_detached: bool,
+    /// A guard further in has yet to let the request through to its handler.
+    is_held_up: bool,
+    upload: Reading,
+    has_ended: bool,
 }
 
 impl Scope {
-    pub(super) fn new(
-        outer: LeaseView,
-        submission: Submission,
-        leases: [Option<Arc<LeaseState>>; 2],
-    ) -> Arc<Self> {
-        Arc::new(Self {
-            outer,
-            submission,
-            leases,
-            client_gone: OnceLock::new(),
-            is_held_up: false.into(),
-        })
+    pub(super) fn of_guard(outer: LeaseView, claims: Claims, leases: Leases) -> Arc<Self> {
+        Arc::new(Self { outer, claims, leases, ..Self::default() })
     }
 
-    /// A guard that finishes without its client hides that from those further in, so it says so here.
-    pub(super) fn client_gone(&self) -> &CancellationToken {
-        self.client_gone.get_or_init(|| {
-            self.outer
-                .client_gone()
-                .map_or_else(CancellationToken::new, CancellationToken::child_token)
-        })
+    pub(super) fn of_boundary(outer: LeaseView) -> Arc<Self> {
+        Arc::new(Self { outer, deposits: Some(Box::default()), ..Self::default() })
     }
 
-    /// Whether a guard further in has yet to let the request through to its handler.
-    pub(super) fn is_held_up(&self) -> bool {
-        self.is_held_up.load(Ordering::Relaxed)
+    /// Notes that the work goes on without its client. Those further in could not tell otherwise.
+    pub(super) fn detach(&self) {
+        self.state.lock().is_detached = true;
+        self.client_gone().cancel();
+    }
+
+    fn client_gone(&self) -> &CancellationToken {
+        let outer = || self.outer.client_gone().map(CancellationToken::child_token);
+        self.client_gone.get_or_init(|| outer().unwrap_or_default())
+    }
+
+    pub(super) async fn until_client_gone(&self) {
+        // Detached work is polled anew, so by itself it needs no waking.
+        let is_detached = |_: &mut std::task::Context<'_>| {
+            self.state.lock().is_detached.then_some(()).map_or(Poll::Pending, Poll::Ready)
+        };
+        match self.outer.0 {
+            Some(_) => Box::pin(self.client_gone().cancelled()).await,
+            None => poll_fn(is_detached).await,
+        }
+    }
+
+    pub(super) fn upload(&self) -> Reading {
+        self.state.lock().upload
+    }
+
+    pub(super) fn set_upload(&self, reading: Reading) {
+        self.state.lock().upload = reading;
+    }
+
+    /// Notes that its outcome is known.
+    pub(super) fn end(&self) {
+        self.state.lock().has_ended = true;
+    }
+
+    /// Whether a handler that is stopped now has had nothing to work on.
+    pub(super) fn has_come_to_nothing(&self) -> bool {
+        let state = self.state.lock();
+        !state.has_ended
+            && (state.is_held_up || matches!(state.upload, Reading::Waiting | Reading::Cut))
     }
 }
 
@@ -96,7 +132,7 @@ impl LeaseView {
     }
 
     pub(super) fn submissions(&self) -> impl Iterator<Item = Submission> + Clone {
-        self.scopes().map(|scope| scope.submission)
+        self.scopes().flat_map(|scope| &scope.claims).map(|claim| claim.submission)
     }
 
     pub(super) fn client_gone(&self) -> Option<&CancellationToken> {
@@ -104,7 +140,12 @@ impl LeaseView {
     }
 
     pub(super) fn set_held_up(&self, is_held_up: bool) {
-        self.scopes().for_each(|scope| scope.is_held_up.store(is_held_up, Ordering::Relaxed));
+        self.scopes().for_each(|scope| scope.state.lock().is_held_up = is_held_up);
+    }
+
+    /// The nearest boundary's.
+    pub(super) fn boundary(&self) -> Option<&Deposits> {
+        self.scopes().find_map(|scope| scope.deposits.as_deref())
     }
 
     fn scopes(&self) -> impl Iterator<Item = &Scope> + Clone {
@@ -112,7 +153,7 @@ impl LeaseView {
     }
 
     fn leases(&self) -> impl Iterator<Item = &LeaseState> {
-        self.scopes().flat_map(|scope| &scope.leases).filter_map(Option::as_deref)
+        self.scopes().flat_map(|scope| &scope.leases).map(|lease| &**lease)
     }
 }
 

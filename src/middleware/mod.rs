@@ -3,20 +3,24 @@
 mod admission;
 mod answer;
 mod body;
+mod boundary;
 mod builder;
-mod capture;
+mod claims;
 mod event;
 mod extract;
 mod future;
 mod guard;
 mod layer;
 mod lease_view;
+mod outcome;
 mod refusal;
 mod render;
 mod running;
 mod service;
+mod started;
 
 pub use self::{
+    boundary::{Boundary, BoundaryFuture, BoundaryLayer},
     builder::Builder,
     event::{Event, EventKind},
     extract::Retryable,

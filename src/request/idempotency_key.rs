@@ -2,13 +2,22 @@
 
 use super::{
     Problem,
-    sources::{Found, SEPARATOR, Value},
+    headers::split,
+    sources::{SEPARATOR, Value},
 };
 
 const MAX_LENGTH: usize = 255;
 
+/// The one key in a header that was sent twice, and whose lines a proxy has joined.
+pub(super) fn repeated(value: &[u8]) -> Option<&[u8]> {
+    memchr::memchr(b',', value)?;
+    let mut members = split(value, b',');
+    let first = members.next()?;
+    (members.next()? == first && members.all(|member| member == first)).then_some(first)
+}
+
 /// In a header a key is bare, or a structured field's string (RFC 9651). Both give the same key.
-pub(super) fn parse(Found { value, is_header, .. }: Found<'_>) -> Result<Value<'_>, Problem> {
+pub(super) fn parse(value: Value<'_>, is_header: bool) -> Result<Value<'_>, Problem> {
     let invalid = |cause| Err(Problem::KeyInvalid(cause));
     if value.contains(&SEPARATOR) {
         return invalid(
@@ -35,6 +44,7 @@ fn unescape(quoted: &[u8]) -> Result<Vec<u8>, Problem> {
         match (bytes.next(), bytes.as_slice()) {
             // A structured field may carry parameters. None is defined for this one.
             (Some(b'"'), [] | [b';', ..]) => return Ok(key),
+            (Some(b'"'), [b',', ..]) => break "The request has several different idempotency keys.",
             (Some(b'"'), _) => break "The idempotency key has text after its closing quote.",
             (Some(b'\\'), [b'"' | b'\\', ..]) => key.extend(bytes.next()),
             (Some(b'\\'), _) => {

@@ -1,27 +1,33 @@
 //! Reads a request and says which submission it is. Nothing here touches a store.
 
 mod fingerprint;
+mod headers;
 mod idempotency_key;
 mod json;
 mod multipart;
 mod naming;
 mod sources;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, cell::Cell};
 
 use axum::{
     extract::OriginalUri,
     http::{Extensions, Uri, header::CONTENT_TYPE, request::Parts},
 };
 
-pub(crate) use self::naming::describe;
-use crate::settings::Rules;
+pub(crate) use self::naming::{Claim, Claims, Role};
+use crate::{
+    settings::{Policy, Rules},
+    store::Digest,
+};
 
 /// Why a request has no [`Submission`](crate::submission::Submission), or none yet.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Problem {
     /// Read the body, and ask again.
     NeedsBody,
+    /// Likewise, but if it cannot be read the request passes unguarded.
+    WantsGuestsBody,
     /// It has no identity, and may pass unguarded.
     Anonymous,
     IdentityRequired,
@@ -41,11 +47,32 @@ pub(crate) struct Incoming<'a> {
     uri: &'a Uri,
     body: Option<&'a [u8]>,
     rules: &'a Rules,
+    policy: &'a Policy,
+    body_digest: Cell<Option<Digest>>,
+    /// Whether to read repeated headers as release 0.1 did, and whether that has made a difference.
+    reads_as_first_release: bool,
+    was_read_differently: Cell<bool>,
 }
 
 impl<'a> Incoming<'a> {
-    pub(crate) fn new(parts: &'a Parts, body: Option<&'a [u8]>, rules: &'a Rules) -> Self {
-        Self { parts, uri: full_uri(&parts.uri, &parts.extensions), body, rules }
+    pub(crate) fn new(
+        parts: &'a Parts,
+        body: Option<&'a [u8]>,
+        rules: &'a Rules,
+        policy: &'a Policy,
+    ) -> Self {
+        let uri = full_uri(&parts.uri, &parts.extensions);
+        let (body_digest, reads_as_first_release, was_read_differently) = Default::default();
+        Self {
+            parts,
+            uri,
+            body,
+            rules,
+            policy,
+            body_digest,
+            reads_as_first_release,
+            was_read_differently,
+        }
     }
 
     fn body(&self) -> Result<&'a [u8], Problem> {

@@ -2,7 +2,7 @@
 
 use memchr::memmem::{self, Finder};
 
-use super::Problem;
+use super::{Problem, headers::parameter};
 
 /// Yields each part whole, headers and content.
 pub(super) struct Parts<'a> {
@@ -52,23 +52,4 @@ pub(super) fn field<'a>(part: &'a [u8], name: &str) -> Option<&'a [u8]> {
         header.eq_ignore_ascii_case(b"content-disposition:").then_some(value)
     })?;
     (parameter(disposition, "name")? == name.as_bytes()).then(|| &content[4..])
-}
-
-/// The value of `; name=value` in a header.
-fn parameter<'a>(header: &'a [u8], name: &str) -> Option<&'a [u8]> {
-    let mut is_quoted = false;
-    let is_separator = move |byte: &u8| {
-        is_quoted ^= *byte == b'"';
-        *byte == b';' && !is_quoted
-    };
-    header.split(is_separator).skip(1).find_map(|pair| {
-        let (key, value) = pair.split_at(memchr::memchr(b'=', pair)?);
-        key.trim_ascii()
-            .eq_ignore_ascii_case(name.as_bytes())
-            .then(|| unquote(value[1..].trim_ascii()))
-    })
-}
-
-pub(super) fn unquote(text: &[u8]) -> &[u8] {
-    text.strip_prefix(b"\"").and_then(|inner| inner.strip_suffix(b"\"")).unwrap_or(text)
 }

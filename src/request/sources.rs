@@ -2,13 +2,16 @@
 //!
 //! Values stay bytes throughout. A lossy step to text would make two users' identities one.
 
-use std::{borrow::Cow, net::SocketAddr};
+use std::borrow::Cow;
 
-use axum::{extract::ConnectInfo, http::header::COOKIE};
+use axum::http::header::{COOKIE, USER_AGENT};
 use percent_encoding::percent_decode;
 
-use super::{Incoming, Problem, multipart};
-use crate::settings::{Origin, Source};
+use super::{Incoming, Problem, headers::unquote, idempotency_key, multipart};
+use crate::{
+    settings::{Origin, Source},
+    store::Hasher,
+};
 
 pub(super) type Value<'a> = Cow<'a, [u8]>;
 
@@ -19,28 +22,92 @@ pub(super) const SEPARATOR: u8 = b'\n';
 pub(super) struct Found<'a> {
     pub(super) label: &'a str,
     pub(super) value: Value<'a>,
-    pub(super) is_header: bool,
+}
+
+/// An absent value is two empty parts.
+pub(super) fn hash_optional(hasher: &mut Hasher, found: Option<&Found<'_>>) {
+    let (label, value) = found.map_or(("", &[][..]), |found| (found.label, &found.value));
+    hasher.part(label).part(value);
+}
+
+/// One value as it is, or several, each behind its length.
+pub(super) fn combine<'a>(values: &[impl AsRef<[u8]>]) -> Value<'a> {
+    let mut all = Vec::new();
+    for value in values.iter().map(AsRef::as_ref) {
+        all.extend((values.len() > 1).then(|| (value.len() as u32).to_be_bytes()).iter().flatten());
+        all.extend(value);
+    }
+    all.into()
 }
 
 impl<'a> Incoming<'a> {
-    /// The first value that is not empty; failing that, an empty one if there is any.
-    pub(super) fn find(&self, source: &'a Source) -> Result<Option<Found<'a>>, Problem> {
+    pub(super) fn find_filled(&self, source: &'a Source) -> Result<Option<Found<'a>>, Problem> {
+        let found = self.find(source, |origin, value| match origin {
+            // Several lines mean what the one line does that a proxy may join them into.
+            Origin::Header(_) if !self.reads_as_first_release && value.contains(&SEPARATOR) => {
+                self.was_read_differently.set(true);
+                Ok(value
+                    .split(|byte| *byte == SEPARATOR)
+                    .collect::<Vec<_>>()
+                    .join(&b", "[..])
+                    .into())
+            }
+            _ => Ok(value),
+        });
+        Ok(found?.filter(|found| !found.value.is_empty()))
+    }
+
+    pub(super) fn find_key(&self) -> Result<Option<Value<'a>>, Problem> {
+        let found = self.find(&self.policy.idempotency_from, |origin, mut value| {
+            let is_header = matches!(origin, Origin::Header(_));
+            if is_header
+                && !self.reads_as_first_release
+                && let Some(once) = idempotency_key::repeated(&value)
+            {
+                self.was_read_differently.set(true);
+                value = once.to_vec().into();
+            }
+            idempotency_key::parse(value, is_header)
+        });
+        match found?.map(|found| found.value) {
+            Some(key) if key.is_empty() => {
+                Err(Problem::KeyInvalid("The idempotency key is empty, or lacks a part."))
+            }
+            key => Ok(key),
+        }
+    }
+
+    /// What is known of a guest's browser: its address, its user agent and its cookies.
+    pub(super) fn browser(&self, address: &[u8]) -> Found<'a> {
+        let headers = &self.parts.headers;
+        let agent = headers.get(USER_AGENT).map_or(&[][..], |agent| agent.as_bytes());
+        let cookies =
+            headers.get_all(COOKIE).into_iter().flat_map(|field| pieces(field.as_bytes(), b';'));
+        let parts: Vec<_> =
+            [address, agent].into_iter().chain(cookies.map(<[u8]>::trim_ascii)).collect();
+        Found { label: "browser", value: combine(&parts) }
+    }
+
+    /// The first value that is not empty; failing that, an empty one if any part is there.
+    fn find(
+        &self,
+        source: &'a Source,
+        tidy: impl Fn(&Origin, Value<'a>) -> Result<Value<'a>, Problem>,
+    ) -> Result<Option<Found<'a>>, Problem> {
         let mut found = None;
         for alternative in source.alternatives() {
-            if let Some(value) = self.read(&alternative.origin)? {
-                let is_empty = value.is_empty();
-                let is_header = matches!(alternative.origin, Origin::Header(_));
-                found = Some(Found { label: &alternative.label, value, is_header });
-                if !is_empty {
-                    break;
-                }
+            let (label, mut values) = (&alternative.label, smallvec::SmallVec::<[_; 1]>::new());
+            for origin in &alternative.origins {
+                let Some(value) = self.read(origin)? else { continue };
+                found = Some(Found { label, value: Value::default() });
+                values.extend((!value.is_empty()).then(|| tidy(origin, value)).transpose()?);
+            }
+            if values.len() == alternative.origins.len() {
+                let value = if values.len() == 1 { values.remove(0) } else { combine(&values) };
+                return Ok(Some(Found { label, value }));
             }
         }
         Ok(found)
-    }
-
-    pub(super) fn find_filled(&self, source: &'a Source) -> Result<Option<Found<'a>>, Problem> {
-        Ok(self.find(source)?.filter(|found| !found.value.is_empty()))
     }
 
     fn read(&self, origin: &'a Origin) -> Result<Option<Value<'a>>, Problem> {
@@ -58,24 +125,48 @@ impl<'a> Incoming<'a> {
                 .rules
                 .param(self.uri.path(), name)
                 .map(|value| percent_decode(value.as_bytes()).into()),
-            Origin::Form(name) => match self.multipart()? {
-                Some(parts) => {
-                    join(parts.filter_map(|part| multipart::field(part, name)).map(Cow::from))
-                }
-                None if *self.media_type() == *b"application/x-www-form-urlencoded" => {
-                    join(url_encoded(self.body()?, name))
-                }
-                None => None,
-            },
-            Origin::Json(pointer) => self.json()?.and_then(|document| document.find(pointer)),
-            Origin::Peer => {
-                let peer = self.parts.extensions.get::<ConnectInfo<SocketAddr>>();
-                peer.map(|peer| peer.ip().to_canonical().to_string().into_bytes().into())
+            Origin::Form(name) => self.unless_encoded(self.form_field(name))?,
+            Origin::Json(pointer) => {
+                self.unless_encoded(self.json().map(|json| json?.find(pointer)))?
             }
+            Origin::Body => {
+                let mut hasher = Hasher::new("body");
+                self.hash_path(hasher.part(self.parts.method.as_str()));
+                let digest = hasher.part(self.query()).part(self.body_digest()?).digest();
+                (!self.body()?.is_empty()).then(|| hex::encode(digest).into_bytes().into())
+            }
+            Origin::Peer => self.peer(),
             Origin::Fixed(name) => Some(name.as_bytes().into()),
             Origin::Custom(read) => read(self.parts).map(Cow::from),
             Origin::Invalid(_) => None,
         })
+    }
+
+    fn form_field(&self, name: &str) -> Result<Option<Value<'a>>, Problem> {
+        Ok(match self.multipart()? {
+            Some(parts) => {
+                join(parts.filter_map(|part| multipart::field(part, name)).map(Cow::from))
+            }
+            None if *self.media_type() == *b"application/x-www-form-urlencoded" => {
+                join(url_encoded(self.body()?, name))
+            }
+            None => None,
+        })
+    }
+
+    /// That nothing was found in an encoded body does not mean that nothing is there.
+    fn unless_encoded(
+        &self,
+        found: Result<Option<Value<'a>>, Problem>,
+    ) -> Result<Option<Value<'a>>, Problem> {
+        match found {
+            Ok(None) | Err(Problem::Malformed(_)) if self.codings().next().is_some() => {
+                let cause = "The body has a Content-Encoding, so its fields cannot be read. Send it \
+                             unencoded, or have the server decompress it ahead of the guard.";
+                Err(Problem::Malformed(cause.into()))
+            }
+            found => found,
+        }
     }
 }
 
@@ -106,7 +197,7 @@ fn cookies<'a>(field: &'a [u8], name: &[u8]) -> impl Iterator<Item = Value<'a>> 
     pieces(field, b';').filter_map(move |pair| {
         let value =
             pair.trim_ascii().strip_prefix(name)?.trim_ascii().strip_prefix(b"=")?.trim_ascii();
-        Some(multipart::unquote(value).into())
+        Some(unquote(value).into())
     })
 }
 

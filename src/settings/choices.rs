@@ -34,8 +34,11 @@ choice! {
 choice! {
     /// What happens to a request that has no identity.
     Anonymous {
-        /// It runs unguarded, and is counted.
+        /// A browser's is refused while an identical one from that browser is in flight. Any other
+        /// runs unguarded.
         #[default]
+        Guard = "guard",
+        /// It runs unguarded, and is counted.
         Pass = "pass",
         /// It gets `identity_required`.
         Refuse = "refuse",

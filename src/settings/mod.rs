@@ -23,6 +23,6 @@ pub(crate) use choices::Choice;
 pub(crate) use overrides::{Overrides, setters};
 pub(crate) use policy::{Policy, check_ttl};
 pub(crate) use rules::Rules;
-pub(crate) use source::Origin;
+pub(crate) use source::{FORWARDING_HEADERS, Origin};
 pub(crate) use store::{Endpoint, StoreSettings};
 pub(crate) use table::{guard_settings, store_settings};

@@ -108,12 +108,24 @@ impl Policy {
         self.on_duplicate != OnDuplicate::Reject && self.mode == Mode::Enforce
     }
 
+    /// Whether one user's request can keep another's from its lock.
+    pub(crate) fn shares_locks(&self) -> bool {
+        !self.lock_by.identity || self.has_fixed_identity() || self.identity.has(Origin::is_address)
+    }
+
+    fn has_fixed_identity(&self) -> bool {
+        !self.identity.has(|origin| !matches!(origin, Origin::Fixed(_)))
+    }
+
     fn check_sources(&self, path: Option<&str>) -> Result<(), SettingError> {
         self.identity.check("identity", path)?;
         self.idempotency_from.check("idempotency_from", path)?;
-        if self.idempotency_from.has(|origin| matches!(origin, Origin::Peer | Origin::Fixed(_))) {
-            let problem = "peer and fixed do not change between requests; \
-                           use a header, cookie, query, param, form or json source";
+        if self
+            .idempotency_from
+            .has(|origin| origin.is_address() || matches!(origin, Origin::Fixed(_)))
+        {
+            let problem = "an address and a fixed value do not change between requests; \
+                           use a header, cookie, query, param, form, json or body source";
             return Err(SettingError::new("idempotency_from", problem));
         }
         self.lock_by.sources.iter().try_for_each(|source| source.check("lock_by", path))
@@ -127,9 +139,13 @@ impl Policy {
             (false, true) => "idempotency_key",
             (false, false) => return Ok(()),
         };
-        let is_fixed = self.identity.has(|origin| matches!(origin, Origin::Fixed(_)));
-        let (setting, cause, fix) = if self.identity.has(|origin| matches!(origin, Origin::Peer)) {
-            ("identity", "many users share one peer address", "use a cookie or header")
+        let is_fixed = self.has_fixed_identity();
+        let (setting, cause, fix) = if self.identity.has(Origin::is_address) {
+            (
+                "identity",
+                "many users share one address",
+                "use a session cookie, a user id or an API key",
+            )
         } else if !self.lock_by.identity {
             ("lock_by", "it lacks identity", "add identity")
         } else if replays && is_fixed && self.idempotency_key != IdempotencyKey::Required {

@@ -25,7 +25,8 @@ pub struct Source {
 pub(crate) struct Alternative {
     /// The config file's spelling. It is hashed into keys, so it is part of the data format.
     pub(crate) label: String,
-    pub(crate) origin: Origin,
+    /// Never empty. It is present only if all of them are.
+    pub(crate) origins: Vec<Origin>,
 }
 
 type Reader = dyn Fn(&Parts) -> Option<Vec<u8>> + Send + Sync;
@@ -38,10 +39,35 @@ pub(crate) enum Origin {
     Param(String),
     Form(String),
     Json(String),
+    Body,
     Peer,
     Fixed(String),
     Custom(Arc<Reader>),
     Invalid(&'static str),
+}
+
+/// Headers in which a proxy names the client's address, the most telling first.
+pub(crate) const FORWARDING_HEADERS: [&str; 10] = [
+    "cf-connecting-ip",
+    "true-client-ip",
+    "fastly-client-ip",
+    "fly-client-ip",
+    "cloudfront-viewer-address",
+    "x-forwarded-for",
+    "forwarded",
+    "x-envoy-external-address",
+    "x-real-ip",
+    "x-client-ip",
+];
+
+impl Origin {
+    /// Whether it is the client's address, which many users can share.
+    pub(super) fn is_address(&self) -> bool {
+        match self {
+            Self::Header(name) => FORWARDING_HEADERS.contains(&name.as_str()),
+            origin => matches!(origin, Self::Peer),
+        }
+    }
 }
 
 impl Source {
@@ -85,6 +111,11 @@ impl Source {
         Self::named("json", pointer, Origin::Json)
     }
 
+    /// The request's method, path and body, as the idempotency key of a sender that gives no id.
+    pub fn body() -> Self {
+        Self::new("body".into(), Origin::Body)
+    }
+
     /// The client's IP address. Serve the app with
     /// `into_make_service_with_connect_info::<SocketAddr>()`.
     pub fn peer() -> Self {
@@ -123,8 +154,24 @@ impl Source {
         self
     }
 
+    /// One value made of this and `other`. It is present only where both are, and not empty.
+    ///
+    /// ```
+    /// # use submit_guard::Identity;
+    /// let identity = Identity::header("x-tenant").and(Identity::header("x-user"));
+    /// ```
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        let join = |first: &Alternative, second: &Alternative| Alternative {
+            label: format!("{} and {}", first.label, second.label),
+            origins: [&first.origins[..], &second.origins].concat(),
+        };
+        let pairs = |first| other.alternatives.iter().map(move |second| join(first, second));
+        Self { alternatives: self.alternatives.iter().flat_map(pairs).collect() }
+    }
+
     fn new(label: String, origin: Origin) -> Self {
-        Self { alternatives: vec![Alternative { label, origin }] }
+        Self { alternatives: vec![Alternative { label, origins: vec![origin] }] }
     }
 
     fn named(kind: &str, name: &str, origin: impl FnOnce(String) -> Origin) -> Self {
@@ -140,7 +187,7 @@ impl Source {
     }
 
     pub(crate) fn has(&self, wanted: impl Fn(&Origin) -> bool) -> bool {
-        self.alternatives.iter().any(|alternative| wanted(&alternative.origin))
+        self.alternatives.iter().flat_map(|alternative| &alternative.origins).any(wanted)
     }
 
     /// Checks the source for use in `setting`, under the route `path` if there is one.
@@ -149,10 +196,17 @@ impl Source {
             let spellings = [format!("{{{name}}}"), format!("{{*{name}}}")];
             path.is_some_and(|path| spellings.iter().any(|param| path.contains(param)))
         };
-        for Alternative { label, origin } in &self.alternatives {
+        for (Alternative { label, origins }, origin) in self
+            .alternatives
+            .iter()
+            .flat_map(|it| it.origins.iter().map(move |origin| (it, origin)))
+        {
             let problem = match origin {
                 Origin::Invalid(problem) => problem,
-                Origin::Fixed(_) if self.alternatives.len() > 1 => "a fixed value must stand alone",
+                Origin::Fixed(_) if self.alternatives.len() > 1 && origins.len() == 1 => {
+                    "a fixed value must stand alone"
+                }
+                Origin::Body if setting == "identity" => "a body does not say who sent it",
                 Origin::Param(name) if !in_path(name) => {
                     "set this in a route whose path has that parameter in braces"
                 }
@@ -178,11 +232,12 @@ impl FromStr for Source {
             "form" => Self::form(name),
             "json" => Self::json(name),
             "fixed" => Self::fixed(name),
+            "body" if name.is_empty() => Self::body(),
             "peer" if name.is_empty() => Self::peer(),
             _ => {
                 let problem = format!(
                     "{text:?} is not a source; use cookie:NAME, header:NAME, query:NAME, \
-                     param:NAME, form:NAME, json:/pointer, peer or fixed:NAME"
+                     param:NAME, form:NAME, json:/pointer, body, peer or fixed:NAME"
                 );
                 return Err(SettingError::new("source", problem));
             }
@@ -231,8 +286,7 @@ impl FromStr for LockBy {
             "query" => Self::Query,
             "body" => Self::Body,
             _ => Self::Source(text.parse().map_err(|error: SettingError| {
-                let problem =
-                    format!("{}; or identity, method, path, query or body", error.problem());
+                let problem = format!("{}; or identity, method, path or query", error.problem());
                 SettingError::new("lock_by", problem)
             })?),
         })

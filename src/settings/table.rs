@@ -13,7 +13,7 @@ macro_rules! guard_settings {
             ttl: std::time::Duration = Policy::DEFAULT_TTL, duration, at_least(SHORTEST_TTL);
             /// The status of `in_flight` and `already_submitted`: 409 (default) or 429.
             status: axum::http::StatusCode = StatusCode::CONFLICT, status, conflict_or_too_many;
-            /// What happens to a request with no identity. Default: it passes.
+            /// What happens to a request with no identity. Default: a browser's is guarded.
             anonymous: $crate::Anonymous = Default::default(), choice, any;
             /// What happens when the store fails. Default: the request is refused.
             on_store_error: $crate::OnStoreError = Default::default(), choice, any;
@@ -31,7 +31,7 @@ macro_rules! guard_settings {
             /// Whether requests carry an idempotency key. Default: off.
             idempotency_key: $crate::IdempotencyKey = Default::default(), choice, any;
             /// Where the idempotency key is. Default: the `Idempotency-Key` header.
-            idempotency_from: $crate::Source = Policy::default_key_source(), source, any;
+            idempotency_from: $crate::Source = Policy::default_key_source(), one_source, any;
             /// How long an idempotency key's answer is kept. Default: 24 h.
             retention: std::time::Duration = SECOND * 86_400, duration, at_least(MILLISECOND);
             /// Whether an idempotency key may run again after an error, a panic or a crash.
@@ -45,7 +45,7 @@ macro_rules! guard_settings {
             max_stored_response: usize = MIB / 4, size, within(0..=64 * MIB, "64MiB at most");
             /// How many requests may wait for one lock in this process. Default: 1,000.
             max_waiters: usize = 1000, count, within(1.., "at least 1, or on_duplicate = \"reject\"");
-            /// How many bytes of bodies the layer holds at once. Default: 256 MiB.
+            /// How many bytes of large bodies the layer holds at once. Default: 256 MiB.
             max_buffered: usize = 256 * MIB, size, within(1.., "at least 1 byte");
         }
     };

@@ -100,6 +100,8 @@ pub(crate) struct Probe {
     pub(crate) prefix: Bytes,
     /// While this lock is held, no record does.
     pub(crate) behind: Option<Name>,
+    /// A record that starts with this counts as none.
+    pub(crate) ignore: Option<Bytes>,
     /// Written with the lock where there is no record, to stay for so long.
     pub(crate) marker: Option<(Bytes, Duration)>,
 }
@@ -117,13 +119,9 @@ impl Acquire {
     pub(crate) fn undo(&self) -> Release {
         let probe = self.probe.as_deref();
         let settle = (probe.is_some() || self.share.is_some()).then(|| Settle {
-            record: probe.map_or(self.lock, |probe| probe.record),
             marker: probe.and_then(|probe| Some(probe.marker.as_ref()?.0.clone())),
-            payload: None,
-            keep: None,
             share: self.share,
-            second_lock: None,
-            leases: [None, None],
+            ..Settle::new(probe.map_or(self.lock, |probe| probe.record))
         });
         Release { key: Key::Lock(self.lock), token: self.token, settle: settle.map(Box::new) }
     }
@@ -174,6 +172,13 @@ pub(crate) struct Settle {
     pub(crate) leases: [Option<Arc<LeaseState>>; 2],
 }
 
+impl Settle {
+    fn new(record: Name) -> Self {
+        let (marker, payload, keep, share, second_lock, leases) = Default::default();
+        Self { record, marker, payload, keep, share, second_lock, leases }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Payload {
     pub(crate) whole: Bytes,
@@ -184,6 +189,13 @@ pub(crate) struct Payload {
 impl Release {
     pub(crate) fn plain(key: Key, token: Token) -> Self {
         Self { key, token, settle: None }
+    }
+
+    /// Also tells whoever waits on the lock that its holder came to nothing.
+    pub(crate) fn of_nothing(mut self) -> Self {
+        let settle = self.settle.get_or_insert_with(|| Box::new(Settle::new(self.key.name())));
+        settle.share.get_or_insert(Duration::from_secs(1));
+        self
     }
 
     /// The tokens whose leases it ends.

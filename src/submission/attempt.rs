@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Kind, Options, Submission, record};
+use super::{Kind, Likeness, Options, Submission, record};
 use crate::{
-    lock::{LockGuard, Released},
-    store::{Digest, LeaseState, Payload, StoreError, Token},
+    lock::{LockGuard, Position, Released},
+    store::{LeaseState, Payload, StoreError, Token},
 };
 
 /// How a handler ended.
@@ -18,16 +18,16 @@ pub(crate) enum Outcome {
     Failure,
     /// An error that comes before any work.
     NotProcessed,
-    /// The handler asked for nothing to be kept.
+    /// It came to nothing, or the handler asked for it to be treated so.
     Retryable,
     /// There is no answer: a panic or a service error.
     Unknown,
 }
 
 /// An answer to keep. `charge` is dropped with the last copy of it in this process.
-pub(crate) struct Answer<C> {
-    pub(crate) head: Vec<u8>,
-    pub(crate) body: Bytes,
+pub(crate) struct Answer<'a, C> {
+    pub(crate) head: &'a [u8],
+    pub(crate) body: &'a [u8],
     pub(crate) charge: C,
 }
 
@@ -48,7 +48,7 @@ pub(crate) struct Attempt {
 
 #[derive(Debug)]
 struct Recording {
-    fingerprint: Digest,
+    likeness: Likeness,
     /// What the acquire wrote.
     marker: Option<Bytes>,
     is_keyed: bool,
@@ -74,10 +74,10 @@ impl Attempt {
         let keep_success = if is_keyed { options.retention } else { options.remember };
         let keep_success = Some(keep_success).filter(|keep| !keep.is_zero());
         let keep_failure = keep_success.filter(|_| is_keyed && !options.retry_failed);
-        let recording = submission.fingerprint().zip(guard.settle()).map(|(fingerprint, undo)| {
+        let recording = submission.likeness().zip(guard.settle()).map(|(&likeness, undo)| {
             let (marker, is_shared) = (undo.marker.clone(), undo.share.is_some());
             Box::new(Recording {
-                fingerprint,
+                likeness,
                 marker,
                 is_keyed,
                 is_shared,
@@ -97,8 +97,19 @@ impl Attempt {
         self.guard.leases()
     }
 
-    pub(crate) fn is_keyed(&self) -> bool {
-        self.recording.as_ref().is_some_and(|recording| recording.is_keyed)
+    /// What its answer must be stored with.
+    pub(crate) fn mark(&self) -> String {
+        self.recording.as_ref().map(|recording| recording.likeness.mark()).unwrap_or_default()
+    }
+
+    /// Says that it will not come to nothing, so that rivals are refused at once.
+    pub(crate) fn commit(&mut self) {
+        self.guard.commit();
+    }
+
+    /// For saying that from elsewhere.
+    pub(crate) fn position(&self) -> Position {
+        self.guard.position()
     }
 
     /// Whether anyone could be given the answer that goes with `outcome`.
@@ -118,12 +129,14 @@ impl Attempt {
     pub(crate) fn record<C: Send + 'static>(
         &mut self,
         outcome: Outcome,
-        answer: Option<Answer<C>>,
+        answer: Option<Answer<'_, C>>,
     ) {
+        self.guard.has_run = outcome != Outcome::Retryable;
         let (Some(recording), Some(settle)) = (&self.recording, self.guard.settle()) else {
             return;
         };
-        let Recording { fingerprint, is_shared, .. } = &**recording;
+        let Recording { likeness: likeness @ Likeness { fingerprint, .. }, is_shared, .. } =
+            &**recording;
         settle.keep = recording.keep(outcome);
         // A key's marker stays while its outcome is unknown.
         settle.marker = recording.marker.clone().filter(|_| outcome != Outcome::Unknown);
@@ -131,10 +144,10 @@ impl Attempt {
             .then(|| {
                 let fallback = match outcome {
                     Outcome::Unknown => record::started(fingerprint, Token::unique()),
-                    _ => record::finished(fingerprint),
+                    _ => record::finished(fingerprint, likeness.mark().as_bytes()),
                 };
                 let whole = answer.map_or(fallback.clone(), |Answer { head, body, charge }| {
-                    Bytes::from_owner(Charged(record::answered(fingerprint, &head, &body), charge))
+                    Bytes::from_owner(Charged(record::answered(fingerprint, head, body), charge))
                 });
                 Payload { whole, fallback }
             });

@@ -52,7 +52,7 @@ pub(crate) async fn inspect(
             match record::decode(&bytes).map(|record| record.state) {
                 None => SubmissionState::Unreadable { expires_in },
                 Some(State::Started) => SubmissionState::OutcomeUnknown { expires_in },
-                Some(State::Finished) => SubmissionState::Finished { status: None, expires_in },
+                Some(State::Finished(_)) => SubmissionState::Finished { status: None, expires_in },
                 Some(State::Answered(answer)) => {
                     SubmissionState::Finished { status: status_of(&answer), expires_in }
                 }

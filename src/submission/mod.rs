@@ -3,28 +3,29 @@
 mod admit;
 mod attempt;
 mod inspect;
+mod likeness;
 mod record;
 mod reference;
 
 use std::time::Duration;
 
 pub(crate) use self::{
-    admit::{Denial, Reason, admit},
+    admit::{Arrival, Denial, Reason, admit},
     attempt::{Answer, Attempt, Outcome},
     inspect::{forget, inspect},
+    likeness::Likeness,
 };
 pub use self::{
     inspect::SubmissionState,
     reference::{InvalidReference, Reference},
 };
-use crate::store::{Digest, Hasher, Name};
+use crate::store::{Hasher, Name};
 
 /// How submissions are treated, whatever they arrive by.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Options {
     pub(crate) ttl: Duration,
-    /// `None` if a duplicate is refused at once.
-    pub(crate) max_wait: Option<Duration>,
+    pub(crate) wait: Wait,
     pub(crate) max_waiters: usize,
     /// If the store fails, a submission without a key is guarded within this process.
     pub(crate) survives_outage: bool,
@@ -33,6 +34,24 @@ pub(crate) struct Options {
     pub(crate) remember: Duration,
     pub(crate) retention: Duration,
     pub(crate) retry_failed: bool,
+    pub(crate) read_answer: fn(&[u8]) -> AnswerFacts<'_>,
+}
+
+/// How long a duplicate waits for its rival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Never,
+    /// Just long enough to take over from one that comes to nothing.
+    Briefly,
+    UpTo(Duration),
+}
+
+/// What admission must know of a stored answer, whose bytes are otherwise opaque to it.
+pub(crate) struct AnswerFacts<'a> {
+    /// The [`Likeness::mark`] that was stored with it.
+    pub(crate) mark: Option<&'a [u8]>,
+    /// Whether it says that nothing was done, so that a corrected submission may use its key.
+    pub(crate) is_correctable: bool,
 }
 
 /// A request, reduced to what the guard compares.
@@ -46,14 +65,9 @@ impl Submission {
     /// Moves it off the lock and the record of any outer guard on the same request. It would be
     /// its own rival, and the outer record would replace its own.
     pub(crate) fn inside(mut self, outer: impl Iterator<Item = Self> + Clone) -> Self {
-        let move_off = |name: &mut Name| {
-            while outer.clone().any(|outer| outer.uses(*name)) {
-                *name = name.beside(Hasher::new("inner").part(name.id).digest());
-            }
-        };
-        move_off(&mut self.lock);
+        self.lock = name_inside(self.lock, outer.clone());
         if let Kind::Compared { record, .. } = &mut self.kind {
-            move_off(record);
+            *record = name_inside(*record, outer);
         }
         self
     }
@@ -62,12 +76,20 @@ impl Submission {
         self.lock == name || matches!(self.kind, Kind::Compared { record, .. } if record == name)
     }
 
-    fn fingerprint(&self) -> Option<Digest> {
-        match self.kind {
+    pub(crate) fn likeness(&self) -> Option<&Likeness> {
+        match &self.kind {
             Kind::Plain => None,
-            Kind::Compared { fingerprint, .. } | Kind::Keyed { fingerprint } => Some(fingerprint),
+            Kind::Compared { likeness, .. } | Kind::Keyed { likeness } => Some(likeness),
         }
     }
+}
+
+/// See [`Submission::inside`].
+pub(crate) fn name_inside(mut name: Name, outer: impl Iterator<Item = Submission> + Clone) -> Name {
+    while outer.clone().any(|outer| outer.uses(name)) {
+        name = name.beside(Hasher::new("inner").part(name.id).digest());
+    }
+    name
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +97,7 @@ pub(crate) enum Kind {
     /// Only requests that overlap are duplicates.
     Plain,
     /// `record` holds the latest success of this user on this path.
-    Compared { record: Name, fingerprint: Digest },
+    Compared { record: Name, likeness: Likeness },
     /// It has an idempotency key, and its record is named like its lock.
-    Keyed { fingerprint: Digest },
+    Keyed { likeness: Likeness },
 }

@@ -21,8 +21,8 @@ pub(super) struct Record {
 pub(super) enum State {
     /// A handler began, and nothing more is known.
     Started,
-    /// It ended, but its answer was not kept.
-    Finished,
+    /// It ended, but its answer was not kept. With its mark.
+    Finished(Bytes),
     Answered(Bytes),
 }
 
@@ -36,8 +36,8 @@ pub(super) fn started(fingerprint: &Digest, attempt: Token) -> Bytes {
     encode(fingerprint, STARTED, &[&attempt.0]).into()
 }
 
-pub(super) fn finished(fingerprint: &Digest) -> Bytes {
-    encode(fingerprint, FINISHED, &[]).into()
+pub(super) fn finished(fingerprint: &Digest, mark: &[u8]) -> Bytes {
+    encode(fingerprint, FINISHED, &[mark]).into()
 }
 
 pub(super) fn answered(fingerprint: &Digest, head: &[u8], body: &[u8]) -> Vec<u8> {
@@ -64,7 +64,7 @@ pub(super) fn decode(bytes: &Bytes) -> Option<Record> {
     let state = match rest.split_first()? {
         _ if crc32fast::hash(checked) != u32::from_be_bytes(*checksum) => return None,
         (&STARTED, _) => State::Started,
-        (&FINISHED, _) => State::Finished,
+        (&FINISHED, mark) => State::Finished(bytes.slice_ref(mark)),
         (&ANSWERED, answer) => State::Answered(bytes.slice_ref(answer)),
         _ => return None,
     };

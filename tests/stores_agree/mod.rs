@@ -65,6 +65,7 @@ impl Generator {
             Box::new(Probe {
                 record,
                 prefix,
+                ignore: this.maybe(|this| this.bytes(&[1])).filter(|_| this.random.bool()),
                 behind: this.maybe(Self::name).filter(|_| matches),
                 marker,
             })

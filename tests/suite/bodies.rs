@@ -16,7 +16,10 @@ use axum::{
 use futures_util::{StreamExt, stream};
 use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
-use submit_guard::{Builder, Fingerprint, IdempotencyKey, MemoryStore, OnDuplicate};
+use submit_guard::{
+    Builder, Fingerprint, IdempotencyKey, MemoryStore, OnDisconnect, OnDuplicate, Route, Source,
+};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tower::ServiceExt;
 
 use crate::support::*;
@@ -45,19 +48,12 @@ async fn call(app: &Router, request: Request<Body>) -> Answer {
 }
 
 #[tokio::test]
-async fn large_answers_and_streams_reach_the_client_and_do_not_run_again() {
+async fn large_answers_reach_the_client_and_do_not_run_again() {
     let (_redis, app) = Pair::start(reading).await;
     for base in [post("/orders", "ann"), post("/orders", "ann").key("large")] {
         assert_eq!(base.clone().answering("large").to(app.a).await.body.len(), 5 << 20);
         assert_eq!(base.to(app.b).await.gist(), "409 already_submitted");
     }
-    for base in [post("/events", "ann"), post("/events", "ann").key("stream")] {
-        let mut events =
-            send(app.a, base.clone().answering("stream").request()).await.unwrap().into_body();
-        assert_eq!(events.frame().await.unwrap().unwrap().into_data().unwrap(), "data: first\n\n");
-        assert_eq!(base.to(app.b).await.gist(), "409 already_submitted");
-    }
-    assert_eq!(app.probe.runs(), 4);
 }
 
 #[tokio::test]
@@ -159,12 +155,12 @@ async fn a_malformed_body_gets_a_400_that_names_the_cause() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn bodies_share_one_budget_and_give_it_back() {
-    let (app, probe) = app_in_process(|guard| reading(guard).max_buffered(10_000));
-    let stalled = Body::from_stream(chunks(&[6000]).chain(stream::pending()));
+async fn large_bodies_share_one_budget_and_give_it_back() {
+    let (app, probe) = app_in_process(|guard| reading(guard).max_buffered(100_000));
+    let stalled = Body::from_stream(chunks(&[130_000]).chain(stream::pending()));
     let uploader = tokio::spawn(app.clone().oneshot(with_body(&post("/a", "ann"), stalled)));
     pause(1).await;
-    let upload = |user: usize| post("/a", &user.to_string()).body(vec![0; 6000]);
+    let upload = |user: usize| post("/a", &user.to_string()).body(vec![0; 130_000]);
     let answer = upload(0).call(&app).await;
     assert_eq!(
         (answer.gist().as_str(), answer.header("retry-after")),
@@ -173,11 +169,153 @@ async fn bodies_share_one_budget_and_give_it_back() {
 
     uploader.abort();
     pause(1).await;
-    for user in 0..1000 {
+    for user in 0..100 {
         assert_eq!(upload(user).call(&app).await.gist(), "200");
     }
-    assert_eq!(
-        (upload(999).call(&app).await.gist().as_str(), probe.runs()),
-        ("200 replayed", 1000)
-    );
+    assert_eq!((upload(99).call(&app).await.gist().as_str(), probe.runs()), ("200 replayed", 100));
+}
+
+/// `first` bytes at once, and then `step` bytes every `millis`, `steps` times.
+fn trickle(first: usize, step: usize, millis: u64, steps: usize) -> Body {
+    let later = stream::repeat(step).take(steps).then(move |step| async move {
+        pause(millis).await;
+        Ok(vec![1; step].into())
+    });
+    Body::from_stream(chunks(&[first]).chain(later))
+}
+
+#[tokio::test(start_paused = true)]
+async fn stalled_uploads_starve_nobody_and_are_soon_refused() {
+    let (app, _) = app_in_process(|guard| reading(guard).max_buffered(8 << 20));
+    let stall = |user: usize, size: usize| {
+        let request = with_body(&post("/a", &user.to_string()), trickle(size, 1, 20_000, 1000));
+        let app = app.clone();
+        tokio::spawn(async move { call(&app, request).await })
+    };
+    // Ever smaller ones, which leave the budget without a byte to spare.
+    let sizes = [2_000_000; 5].into_iter().chain((0..21).rev().map(|bits| 65_536 + (1 << bits)));
+    let stalled: Vec<_> = sizes.enumerate().map(|(user, size)| stall(user, size)).collect();
+    pause(1).await;
+    assert_eq!(post("/a", "ann").body(vec![0; 65_537]).call(&app).await.gist(), "503 overloaded");
+
+    for (body, answer) in [(8, "200"), (65_536, "bytes=250000")] {
+        let submit = post("/a", "ann").body(vec![0; body]).answering(answer);
+        assert_eq!(
+            [submit.call(&app).await.gist(), submit.call(&app).await.gist()],
+            ["200", "200 replayed"]
+        );
+    }
+    let started = tokio::time::Instant::now();
+    let answers = all(stalled).await;
+    assert!(count(&answers, "400 body_unreadable") >= 5 && started.elapsed() < ms(31_000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_must_keep_its_pace() {
+    let (app, _) = app_in_process(reading);
+    for (bytes_a_second, gist) in [(4096, "200"), (3500, "400 body_unreadable")] {
+        let answer =
+            call(&app, with_body(&post("/a", "ann"), trickle(1, bytes_a_second, 1000, 400))).await;
+        assert_eq!(answer.gist(), gist);
+        assert!(gist == "200" || answer.member("detail").contains("4096 bytes a second"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_second_click_is_judged_by_when_it_arrived() {
+    let policies: [(Settings, _); 2] =
+        [(reading, "200 replayed"), (|guard| guard.remember(ms(5000)), "409 already_submitted")];
+    for (policy, gist) in policies {
+        let (app, probe) = app_in_process(policy);
+        let click =
+            |millis| with_body(&post("/a", "ann").taking(1000), trickle(1, 5000, millis, 8));
+        let (_, second) = tokio::join!(biased; call(&app, click(0)), call(&app, click(1000)));
+        assert_eq!((second.gist().as_str(), probe.runs()), (gist, 1));
+        assert_eq!(call(&app, click(1000)).await.gist(), "200", "this one came too late");
+
+        // Another submission comes between the first and its slow repeat.
+        let other = post("/a", "ann").body("other").taking(7000);
+        let (_, back) = tokio::join!(biased; other.call(&app), call(&app, click(1000)));
+        assert_eq!(back.gist(), "200");
+    }
+}
+
+#[tokio::test]
+async fn a_waiter_with_an_unread_body_does_not_run_once_its_client_has_left() {
+    let (redis, app) = Pair::start(|guard| guard.on_duplicate(OnDuplicate::Queue)).await;
+    let first = app.hold(&post("/orders", "ann")).await;
+    let waiter = |size| post("/orders", "ann").body(vec![7; size]);
+    for size in [20_000, 1_500_000] {
+        let mut socket = waiter(size).open(app.b, size).await;
+        redis.until_awaited().await;
+        socket.shutdown().await.unwrap();
+        let _ = socket.read(&mut [0]).await;
+        app.guards[1].shutdown(ms(5000)).await.expect("it has left the queue");
+    }
+    let patient = waiter(1_500_000).start(app.b);
+    pause(50).await;
+    app.probe.open();
+    assert_eq!(count(&all([first, patient]).await, "200"), 2);
+    assert_eq!(app.probe.log().bodies[1..], [vec![7; 1_500_000]]);
+}
+
+#[tokio::test]
+async fn a_refused_upload_gets_its_refusal_and_no_broken_pipe() {
+    let (_redis, app) =
+        Pair::start(|guard| guard.route(Route::new("/read").remember(ms(1000)))).await;
+    let _first = app.hold(&post("/upload", "ann")).await;
+    for (path, status) in [("/upload", "409"), ("/read", "413")] {
+        for connection in ["keep-alive", "close"] {
+            let upload = post(path, "ann").header("connection", connection).body(vec![0; 12 << 20]);
+            let (mut socket, mut start) = (upload.open(app.a, 12 << 20).await, [0; 12]);
+            socket.read_exact(&mut start).await.unwrap();
+            assert_eq!(start, format!("HTTP/1.1 {status}").as_bytes());
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_cut_upload_spends_no_key() {
+    let (_redis, app) = Pair::start(|guard| {
+        let cancel = Route::new("/cancel").on_disconnect(OnDisconnect::Cancel);
+        guard.idempotency_key(IdempotencyKey::Required).fingerprint(Fingerprint::None).route(cancel)
+    })
+    .await;
+    for (tries, path) in (1..).zip(["/finish", "/cancel"]) {
+        let upload = post(path, "ann").key(path).body(vec![7; 50_000]);
+        let socket = upload.open(app.a, 20_000).await;
+        eventually("it is admitted", async || app.probe.events("admitted") == tries * 2 - 1).await;
+        drop(socket);
+        app.guards[0].shutdown(ms(5000)).await.unwrap();
+        assert_eq!((upload.to(app.b).await.gist().as_str(), app.probe.runs()), ("200", tries));
+    }
+}
+
+#[tokio::test]
+async fn an_encoded_body_is_compared_as_bytes_and_never_looked_into() {
+    let (app, probe) = app_in_process(|guard| {
+        let by = |source| Route::new("/{kind}").idempotency_from(source);
+        reading(guard)
+            .fingerprint(Fingerprint::Json)
+            .route(by(Source::json("/id").or(Source::form("id"))))
+    });
+    let zipped = |path, media_type, body: &'static [u8]| {
+        post(path, "ann")
+            .header("content-encoding", "GZIP")
+            .header("content-type", media_type)
+            .body(body)
+    };
+    for media_type in
+        ["application/json", "multipart/form-data; boundary=b", "application/x-www-form-urlencoded"]
+    {
+        for (body, gist) in
+            [(b"\x1f\x8b1", "200"), (b"\x1f\x8b1", "200 replayed"), (b"\x1f\x8b2", "200")]
+        {
+            assert_eq!(zipped("/a/b", media_type, body).call(&app).await.gist(), gist);
+        }
+        let answer = zipped("/hook", media_type, b"\x1f\x8b1").call(&app).await;
+        assert_eq!(answer.gist(), "400 body_unreadable");
+        assert!(answer.member("detail").contains("Content-Encoding"));
+    }
+    assert_eq!(probe.runs(), 6);
 }

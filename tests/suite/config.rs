@@ -62,6 +62,26 @@ async fn mistakes_name_the_setting_and_say_what_to_do() {
             with("idempotency_key = \"optional\"\nlock_by = [\"path\"]"),
             "guard.lock_by: it lacks identity",
         ),
+        (
+            with(
+                "idempotency_key = \"required\"\nidempotency_from = [\"json:/ref\", \"json:/kind\"]",
+            ),
+            "write { all = [\"json:/ref\", \"json:/kind\"] }",
+        ),
+        (identity("{ any = [\"cookie:a\"] }", ""), "use a source, or { all = ["),
+        (identity("{ all = [] }", ""), "guard.identity: all is empty"),
+        (identity("\"body\"", ""), "a body does not say who sent it"),
+        (
+            identity("\"header:X-Forwarded-For\"", "on_duplicate = \"replay\""),
+            "many users share one address",
+        ),
+        (
+            identity(
+                "{ all = [\"header:cf-connecting-ip\", \"header:user-agent\"] }",
+                "idempotency_key = \"optional\"",
+            ),
+            "many users share one address",
+        ),
         (with("TTL = \"1s\"\nttl = \"2s\""), "guard.ttl: it is set twice"),
         (with("ttl = “5s”"), "at line 5"),
         (with("ttl = “5s”"), "use straight quotes"),

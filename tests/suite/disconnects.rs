@@ -158,7 +158,8 @@ async fn requests_cancelled_at_random_points_leave_nothing_behind() {
     for guard in &guards {
         guard.shutdown(ms(5000)).await.expect("no table entry or operation is left");
     }
-    assert_eq!(redis.keys("*").await, [""; 0]);
+    assert_eq!(redis.keys("*:[^a]:*").await, [""; 0]);
+    eventually("the words for waiters expire", async || redis.keys("*").await.is_empty()).await;
     eventually("the tasks end", async || {
         Handle::current().metrics().num_alive_tasks() <= tasks_at_rest
     })

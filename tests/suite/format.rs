@@ -24,6 +24,11 @@ async fn pair() -> (Redis, Pair) {
             .idempotency_key(IdempotencyKey::Optional)
             .route(Route::new("/items/{id}").idempotency_key(IdempotencyKey::Off).lock_by(parts))
             .route(Route::new("/upload").on_duplicate(OnDuplicate::Replay))
+            .route(
+                Route::new("/hook")
+                    .identity(Source::header("x-tenant").and(Source::header("x-user")))
+                    .idempotency_from(Source::body().and(Source::header("x-id"))),
+            )
             .route(Route::new("/pay").fingerprint(Fingerprint::Json))
     })
     .await
@@ -40,10 +45,14 @@ fn payment() -> Submit {
 #[tokio::test]
 async fn locks_keep_their_keys_and_values() {
     let (redis, app) = pair().await;
+    let guest = anonymous("/signup").header("origin", "null").header("user-agent", "Fox/1");
+    let hook = anonymous("/hook").header("x-tenant", "1").header("x-user", "2");
     for (submit, expected) in [
         (post("/orders/caf%C3%A9?t=1", "ann"), vec!["default_lock"]),
         (post("/items/7?q", "ann").body("b"), vec!["custom_lock"]),
         (post("/upload", "ann").upload("b", "cat"), vec!["upload_lock", "upload_twins"]),
+        (guest.header("cookie", "a=1; b=2").body("b"), vec!["guest_lock"]),
+        (hook.header("x-id", "7").body("b"), vec!["composite_lock"]),
         (payment(), vec!["keyed_lock"]),
     ] {
         redis.run("FLUSHALL").await;
@@ -67,7 +76,7 @@ async fn locks_keep_their_keys_and_values() {
 
     let stacked = app.probe.router().layer(app.guards[0].clone()).layer(app.guards[1].clone());
     tokio::spawn(async move { post("/orders/caf%c3%a9", "ann").held().call(&stacked).await });
-    app.probe.until_runs(5).await;
+    app.probe.until_runs(7).await;
     assert!(redis.keys("*").await.contains(&golden("inner_lock").into()));
 
     let lease = Locks::new(redis.store().await).with_owner("me").lock("stock:42").await.unwrap();
@@ -78,20 +87,27 @@ async fn locks_keep_their_keys_and_values() {
 
 #[tokio::test]
 async fn records_are_written_and_read_byte_for_byte() {
-    for (submit, name) in
-        [(payment(), "keyed"), (post("/upload", "ann").upload("b", "cat"), "upload")]
-    {
-        let (redis, app) = pair().await;
-        let (key, bytes) = (golden(&format!("{name}_record")), golden(&format!("{name}_bytes")));
+    let piece = post("/piece", "ann").key("k1").header("content-type", "a/b; V=2").body("0");
+    let piece = piece.header("if-match", r#""1", "2""#).header("content-range", "bytes 0-0/2");
+    // Release 0.1 wrote the ones named `bytes`, which have no mark.
+    for (submit, name, forms) in [
+        (payment(), "keyed", &["marked", "bytes"][..]),
+        (post("/upload", "ann").upload("b", "cat"), "upload", &["marked", "bytes"]),
+        (piece, "piece", &["marked"]),
+    ] {
+        let ((redis, app), of) = (pair().await, |form| golden(&format!("{name}_{form}")));
         submit.to(app.a).await;
-        assert_eq!(hex::encode(redis.get::<Vec<u8>>(&format!("GET {key}")).await), bytes);
+        let written: Vec<u8> = redis.get(&format!("GET {}", of("record"))).await;
+        assert_eq!(hex::encode(written), of("marked"));
 
-        redis.run("FLUSHALL").await;
-        redis.set(key, &hex::decode(bytes).unwrap()).await;
-        let replay = submit.to(app.b).await;
-        assert_eq!(
-            (replay.gist().as_str(), replay.text()),
-            ("200 replayed", "run 1 for session=ann")
-        );
+        for form in forms {
+            redis.run("FLUSHALL").await;
+            redis.set(of("record"), &hex::decode(of(form)).unwrap()).await;
+            let replay = submit.to(app.b).await;
+            assert_eq!(
+                (replay.gist().as_str(), replay.text()),
+                ("200 replayed", "run 1 for session=ann")
+            );
+        }
     }
 }

@@ -91,7 +91,7 @@ async fn a_key_is_spent_unless_nothing_was_processed() {
     for retry_failed in [false, true] {
         let (_redis, app) = Pair::start(|guard| keyed(guard).retry_failed(retry_failed)).await;
         let spent = |gist: &str| if retry_failed { "200".into() } else { gist.to_owned() };
-        let free = ["401", "403", "404", "405", "413", "425", "429", "retryable"]
+        let free = ["307", "308", "401", "403", "404", "405", "413", "425", "429", "retryable"]
             .map(|ending| (ending, "200".into()));
         let errors = ["400", "408", "422", "500", "503"]
             .map(|ending| (ending, spent(&format!("{ending} replayed"))));
@@ -102,6 +102,31 @@ async fn a_key_is_spent_unless_nothing_was_processed() {
             assert_eq!(pay("ann", ending).to(app.b).await.gist(), gist, "after {ending}");
         }
     }
+}
+
+#[tokio::test]
+async fn a_corrected_request_runs_under_a_key_that_met_a_4xx() {
+    let (_redis, app) = Pair::start(keyed).await;
+    let corrected = |key| pay("ann", key).body(r#"{"amount":6}"#);
+    for (status, gist) in [
+        ("400", "200"),
+        ("402", "200"),
+        ("422", "200"),
+        ("408", "422 payload_mismatch"),
+        ("500", "422 payload_mismatch"),
+    ] {
+        pay("ann", status).answering(status).to(app.a).await;
+        assert_eq!(pay("ann", status).to(app.b).await.gist(), format!("{status} replayed"));
+        assert_eq!(corrected(status).to(app.b).await.gist(), gist);
+    }
+    assert_eq!(corrected("400").to(app.a).await.gist(), "200 replayed");
+    assert_eq!(pay("ann", "400").to(app.a).await.gist(), "422 payload_mismatch");
+
+    pay("ann", "race").answering(400).to(app.a).await;
+    let runs = app.probe.runs();
+    let racing = (0..20)
+        .map(|n| pay("ann", "race").body((n % 4).to_string()).taking(20).start(app.nth(n / 4)));
+    assert_eq!((count(&all(racing).await, "200"), app.probe.runs()), (1, runs + 1));
 }
 
 #[tokio::test]

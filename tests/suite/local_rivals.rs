@@ -24,20 +24,20 @@ async fn queued(app: &Pair, submits: &[Submit]) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn one_trip_answers_all_who_were_already_queued() {
+async fn a_few_trips_answer_all_who_were_already_queued() {
     let (redis, _proxy, app) = pair(|guard| guard.idempotency_key(IdempotencyKey::Optional)).await;
     let (held, finished) = (post("/orders", "ann"), post("/pay", "ann").key("k"));
     finished.to(app.a).await;
     let _holder = app.hold(&held).await;
-    for (submit, gist) in [(held, "409 in_flight"), (finished, "200 replayed")] {
+    let trips = async |submit: &Submit, count, gist| {
         let before = redis.calls("evalsha").await;
-        assert_eq!(queued(&app, &vec![submit; 20]).await, [gist; 20]);
-        assert_eq!(
-            redis.calls("evalsha").await - before,
-            2,
-            "the first's trip, and one for the rest"
-        );
-    }
+        assert_eq!(queued(&app, &vec![submit.clone(); count]).await, vec![gist; count]);
+        redis.calls("evalsha").await - before
+    };
+    assert_eq!(trips(&finished, 200, "200 replayed").await, 2, "the first's, and one for the rest");
+    // These also look a few times, in case the holder comes to nothing.
+    let refusing = trips(&held, 200, "409 in_flight").await;
+    assert!(refusing < 30, "{refusing}");
 }
 
 #[tokio::test]

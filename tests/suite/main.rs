@@ -4,14 +4,17 @@
 mod support;
 
 mod bodies;
+mod boundary;
 mod browser;
 mod capacity;
 mod config;
 mod contract;
 mod disconnects;
 mod docs;
+mod double_clicks;
 mod format;
 mod guard;
+mod guests;
 mod keys;
 mod leases;
 mod local_rivals;
@@ -24,6 +27,8 @@ mod recipes;
 mod refusals;
 mod replay;
 mod runtimes;
+mod sameness;
 mod stacks;
+mod streams;
 mod topologies;
 mod wiring;

@@ -10,8 +10,6 @@ use tokio::task::JoinHandle;
 
 use crate::support::*;
 
-type Settings = fn(Builder) -> Builder;
-
 fn stack(outer: Settings, inner: Settings) -> (Router, Arc<Probe>) {
     let (store, probe) = (MemoryStore::new(), Arc::<Probe>::default());
     let [outer, inner] =

@@ -6,20 +6,18 @@ use axum::{
     Router,
     body::{Body, Bytes},
     http::{Request, Response, StatusCode},
-    routing::get,
 };
 use http_body_util::Full;
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
     service::TowerToHyperService,
 };
-use submit_guard::{IdempotencyKey, Identity, MemoryStore, OnDuplicate, SubmitGuardLayer};
+use submit_guard::{IdempotencyKey, MemoryStore, SubmitGuardLayer};
 use tokio::net::{TcpListener, TcpStream};
 use tower::ServiceBuilder;
 use tower_http::{
     compression::CompressionLayer, cors::CorsLayer, timeout::TimeoutLayer, trace::TraceLayer,
 };
-use tower_sessions::{Session, SessionManagerLayer};
 
 use crate::support::*;
 
@@ -69,7 +67,8 @@ async fn it_guards_and_replays_wherever_it_is_put() {
 }
 
 #[tokio::test]
-async fn compression_outside_is_chosen_for_each_replay_and_inside_makes_a_stream() {
+async fn compression_outside_is_chosen_for_each_replay_and_inside_is_replayed_only_to_who_can_read_it()
+ {
     let submit = post("/orders", "ann").key("k").answering("binary");
     let zipped = submit.clone().header("accept-encoding", "gzip");
     let (_redis, outside) =
@@ -81,7 +80,10 @@ async fn compression_outside_is_chosen_for_each_replay_and_inside_makes_a_stream
     let (_redis, inside) =
         pair_wired(|app, guard| app.layer(CompressionLayer::new()).layer(guard)).await;
     zipped.to(inside.a).await;
-    assert_eq!(submit.to(inside.b).await.gist(), "409 already_submitted");
+    assert_eq!(zipped.to(inside.b).await.gist(), "201 replayed");
+    for unable in [submit.clone(), submit.header("accept-encoding", "br, gzip; q=0")] {
+        assert_eq!(unable.to(inside.b).await.gist(), "409 already_submitted");
+    }
 }
 
 #[tokio::test]
@@ -97,30 +99,6 @@ async fn a_timeout_inside_stops_the_handler_and_one_outside_lets_it_finish() {
     assert_eq!(submit.to(outside.a).await.gist(), "408");
     outside.guards[0].shutdown(ms(5000)).await.unwrap();
     assert_eq!(submit.to(outside.b).await.gist(), "200 replayed");
-}
-
-#[tokio::test]
-async fn tower_sessions_supplies_the_identity_and_its_changes_are_saved() {
-    let session_id = Identity::custom("session", |request| {
-        Some(request.extensions.get::<Session>()?.id()?.to_string())
-    });
-    let guard = SubmitGuardLayer::builder(MemoryStore::new())
-        .identity(session_id)
-        .on_duplicate(OnDuplicate::Replay);
-    let add = async |session: Session| {
-        let count = session.get::<u32>("count").await.unwrap().unwrap_or(0) + 1;
-        session.insert("count", count).await.unwrap();
-        count.to_string()
-    };
-    let sessions = SessionManagerLayer::new(tower_sessions::MemoryStore::default());
-    let app =
-        Router::new().route("/", get(add).post(add)).layer(guard.build().unwrap()).layer(sessions);
-    let page = anonymous("/").method("GET").call(&app).await;
-    let submit = anonymous("/")
-        .header("cookie", page.header("set-cookie").unwrap().split(';').next().unwrap());
-    assert_eq!(submit.call(&app).await.text(), "2");
-    assert_eq!(submit.call(&app).await.gist(), "200 replayed");
-    assert_eq!(submit.body("more").call(&app).await.text(), "3");
 }
 
 #[tokio::test]

@@ -1,5 +1,4 @@
 use std::{
-    convert::Infallible,
     net::SocketAddr,
     sync::{Arc, Mutex},
 };
@@ -17,6 +16,8 @@ use submit_guard::{Builder, Identity, LeaseView, Retryable, Store, SubmitGuardLa
 use tokio::{net::TcpListener, sync::watch, task::JoinSet};
 
 use super::{Redis, eventually, pause};
+
+pub type Settings = fn(Builder) -> Builder;
 
 /// A handler that does as its request says, and keeps count across instances.
 #[derive(Default)]
@@ -126,10 +127,14 @@ async fn handle(
         "panic" => std::panic::resume_unwind(Box::new("as asked")),
         "retryable" => (StatusCode::SERVICE_UNAVAILABLE, Retryable, text).into_response(),
         "large" => vec![7_u8; 5 << 20].into_response(),
-        "stream" => {
-            let endless =
-                stream::iter([Ok::<_, Infallible>("data: first\n\n")]).chain(stream::pending());
-            Body::from_stream(endless).into_response()
+        kind @ ("stream" | "sized stream" | "broken stream") => {
+            let (is_broken, mut is_open) = (kind == "broken stream", probe.is_open.subscribe());
+            let rest = stream::once(async move {
+                let _ = is_open.wait_for(|is_open| *is_open).await;
+                if is_broken { Err(std::io::Error::other("as asked")) } else { Ok("second") }
+            });
+            let length = (kind == "sized stream").then_some([("content-length", "12")]);
+            (length, Body::from_stream(stream::iter([Ok("first ")]).chain(rest))).into_response()
         }
         "binary" => {
             let headers = [

@@ -5,7 +5,7 @@ use axum::{
     http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response},
 };
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, task::JoinHandle};
+use tokio::{io::AsyncWriteExt, net::TcpStream, task::JoinHandle};
 use tower::{Service, ServiceExt};
 
 /// A request that can be sent many times. The `x-` headers steer [`super::Probe`]'s handler.
@@ -102,6 +102,24 @@ impl Submit {
     pub fn start(&self, address: SocketAddr) -> JoinHandle<Answer> {
         let submit = self.clone();
         tokio::spawn(async move { submit.to(address).await })
+    }
+
+    /// Writes its head and the first `sent` bytes of its body, as a client does that reads nothing
+    /// until it has sent all.
+    pub async fn open(&self, address: SocketAddr, sent: usize) -> TcpStream {
+        let mut head = format!(
+            "{} {} HTTP/1.1\r\ncontent-length: {}\r\n",
+            self.method,
+            self.uri,
+            self.body.len()
+        );
+        for (name, value) in &self.headers {
+            head += &format!("{name}: {}\r\n", value.to_str().unwrap());
+        }
+        let mut socket = TcpStream::connect(address).await.unwrap();
+        socket.set_nodelay(true).unwrap();
+        socket.write_all(&[head.as_bytes(), b"\r\n", &self.body[..sent]].concat()).await.unwrap();
+        socket
     }
 
     /// Calls a service in this process.

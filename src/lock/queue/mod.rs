@@ -14,6 +14,7 @@ use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
+pub(crate) use self::head::Position;
 pub(super) use self::{head::Head, waiter::Waiter};
 use super::{LockRequest, Locker, NotAcquired, WaitPolicy};
 use crate::store::Name;
@@ -37,6 +38,8 @@ struct Queue {
     is_head_waiting: bool,
     /// The holder's note, here or elsewhere. `None` while the head is still asking.
     holder: Option<Bytes>,
+    /// Whether that holder is past the point where it could come to nothing.
+    is_committed: bool,
     /// Whether any holder has been seen since the queue formed.
     is_contended: bool,
     entries: BTreeMap<u64, Entry>,
@@ -48,19 +51,26 @@ struct Queue {
 struct Entry {
     note: Bytes,
     wait: WaitPolicy,
+    is_brief: bool,
     survives_outage: bool,
     call: oneshot::Sender<Result<Head, NotAcquired>>,
 }
 
+impl Entry {
+    fn is_selective(&self) -> bool {
+        self.is_brief || self.wait != WaitPolicy::ForAnyone
+    }
+}
+
 impl Queue {
     fn insert(&mut self, ticket: u64, entry: Entry) {
-        self.selective += usize::from(entry.wait != WaitPolicy::ForAnyone);
+        self.selective += usize::from(entry.is_selective());
         self.entries.insert(ticket, entry);
     }
 
     fn remove(&mut self, ticket: u64) -> Option<Entry> {
         let entry = self.entries.remove(&ticket)?;
-        self.selective -= usize::from(entry.wait != WaitPolicy::ForAnyone);
+        self.selective -= usize::from(entry.is_selective());
         Some(entry)
     }
 
@@ -73,12 +83,18 @@ impl Queue {
     }
 
     /// Sends away those up to `last_ticket` who will not wait for this holder.
-    fn meet(&mut self, holder: &Bytes, last_ticket: u64) {
+    fn meet(&mut self, holder: &Bytes, is_committed: bool, last_ticket: u64) {
         self.is_contended = true;
         if self.selective > 0 {
-            let why = NotAcquired::Busy(holder.clone());
-            self.dismiss(last_ticket, &why, |entry| !entry.wait.waits_for(holder, &entry.note));
+            self.dismiss(last_ticket, &NotAcquired::Busy(holder.clone()), |entry| {
+                (entry.is_brief && is_committed) || !entry.wait.waits_for(holder, &entry.note)
+            });
         }
+    }
+
+    fn set_holder(&mut self, holder: Bytes, is_committed: bool) {
+        self.meet(&holder, is_committed, u64::MAX);
+        (self.holder, self.is_committed) = (Some(holder), is_committed);
     }
 }
 
@@ -100,7 +116,8 @@ impl Queues {
         locker: &'a Arc<Locker>,
         request: &LockRequest,
     ) -> Result<Joined<'a>, NotAcquired> {
-        let &LockRequest { ref acquire, wait, survives_outage, max_waiters, .. } = request;
+        let &LockRequest { ref acquire, wait, is_brief, survives_outage, max_waiters, .. } =
+            request;
         let (lock, note) = (acquire.lock, &acquire.note);
         let mut shard = locker.queues.shard(lock);
         shard.tickets += 1;
@@ -109,25 +126,29 @@ impl Queues {
             hash_map::Entry::Occupied(queue) => queue.into_mut(),
             hash_map::Entry::Vacant(vacant) => {
                 vacant.insert(Queue { head: ticket, ..Queue::default() });
-                let (locker, speaks_for) = (Arc::clone(locker), ticket);
+                let position = Position { locker: Arc::clone(locker), lock, ticket };
                 return Ok(Joined::Head(Head {
-                    locker,
-                    lock,
-                    ticket,
-                    speaks_for,
+                    position,
+                    speaks_for: ticket,
                     has_met_holder: false,
                 }));
             }
         };
-        let waiting = queue.entries.len() + usize::from(queue.is_head_waiting);
+        let is_full = queue.entries.len() + usize::from(queue.is_head_waiting) >= max_waiters;
         match &queue.holder {
-            Some(holder) if !wait.waits_for(holder, note) => Err(NotAcquired::Busy(holder.clone())),
-            _ if wait != WaitPolicy::Never && waiting >= max_waiters => {
+            Some(holder) if (is_brief && queue.is_committed) || !wait.waits_for(holder, note) => {
+                Err(NotAcquired::Busy(holder.clone()))
+            }
+            _ if is_full && is_brief && queue.is_contended => Err(NotAcquired::TimedOut),
+            _ if is_full && !is_brief && wait != WaitPolicy::Never => {
                 Err(NotAcquired::TooManyWaiters)
             }
             _ => {
                 let (call, called) = oneshot::channel();
-                queue.insert(ticket, Entry { note: note.clone(), wait, survives_outage, call });
+                queue.insert(
+                    ticket,
+                    Entry { note: note.clone(), wait, is_brief, survives_outage, call },
+                );
                 Ok(Joined::Waiter(Waiter { locker, lock, ticket, called }))
             }
         }
@@ -146,10 +167,11 @@ impl Queues {
             // Gives back the memory that a burst left idle.
             return queues.shrink_to(queues.len() * 4 + 64);
         };
-        let has_met_holder = queue.is_contended && entry.wait != WaitPolicy::Never;
+        let has_met_holder =
+            queue.is_contended && !entry.is_brief && entry.wait != WaitPolicy::Never;
         (queue.head, queue.is_head_waiting, queue.holder) = (ticket, has_met_holder, None);
-        let head =
-            Head { locker: Arc::clone(locker), lock, ticket, speaks_for: *tickets, has_met_holder };
+        let position = Position { locker: Arc::clone(locker), lock, ticket };
+        let head = Head { position, speaks_for: *tickets, has_met_holder };
         // If the waiter has just gone, its head is dropped and advances again, which locks the shard.
         drop(shard);
         let _ = entry.call.send(Ok(head));

@@ -1,6 +1,6 @@
 use tokio::sync::oneshot;
 
-use super::Head;
+use super::{Entry, Head, Queue};
 use crate::{
     lock::{Locker, NotAcquired, Patience, WaitPolicy},
     store::Name,
@@ -31,7 +31,12 @@ impl Waiter<'_> {
     fn wait_for_the_store_alone(&self) {
         let mut shard = self.locker.queues.shard(self.lock);
         let Some(queue) = shard.queues.get_mut(&self.lock) else { return };
-        if let Some(mut entry) = queue.remove(self.ticket).filter(|_| !queue.is_contended) {
+        // A brief waiter knows that much only while the holder is in this process.
+        let has_met_holder = |queue: &Queue, entry: &Entry| match entry.is_brief {
+            true => queue.holder.is_some(),
+            false => queue.is_contended,
+        };
+        if let Some(mut entry) = queue.remove(self.ticket).filter(|it| !has_met_holder(queue, it)) {
             entry.wait = WaitPolicy::Never;
             queue.insert(self.ticket, entry);
         }

@@ -95,7 +95,9 @@ impl Table {
             let stored = self.records.get(Key::Record(probe.record)).map(|(bytes, _)| bytes);
             let marker = probe.marker.as_ref().map(|(marker, _)| marker);
             let is_behind = probe.behind.is_some_and(|rival| self.lock(Key::Lock(rival)).is_some());
-            match stored {
+            let is_ignored =
+                |it: &Bytes| probe.ignore.as_ref().is_some_and(|start| it.starts_with(start));
+            match stored.filter(|record| !is_ignored(record)) {
                 Some(record) if Some(&record) == marker => {}
                 // A repeat of a granted acquire has already passed its record.
                 Some(record) if held.is_some() || is_behind => passed_over = Some(record),

@@ -92,7 +92,7 @@ impl Job {
             // A lease sends its own next renewal, so this one only follows a redirect or two.
             Op::Renew { .. } => return !self.has(|past| past.tries > 2),
             Op::Acquire(acquire, _) if self.has(|past| past.has_run) => {
-                self.op = Op::Release(acquire.undo(), Caller::Nobody);
+                self.op = Op::Release(acquire.undo().of_nothing(), Caller::Nobody);
             }
             Op::Peek { .. } => return self.has(|past| !past.dead_connections.is_empty()),
             // All that is left is to void the connection, which any job can carry.

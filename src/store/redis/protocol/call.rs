@@ -123,9 +123,11 @@ fn write_arguments(job: &Job, command: &mut Cmd) {
         Op::Acquire(acquire, _) => {
             let (probe, waiting) = (acquire.probe.as_deref(), acquire.waiting);
             let marker = probe.and_then(|probe| probe.marker.as_ref());
+            let ignore = probe.and_then(|probe| probe.ignore.as_deref());
             let flags = [
                 ("listen", waiting >= Waiting::Listening),
                 ("starving", waiting == Waiting::Starving),
+                ("ignore", ignore.is_some()),
                 ("fenced", acquire.is_fenced),
                 ("behind", probe.is_some_and(|probe| probe.behind.is_some())),
             ];
@@ -139,6 +141,7 @@ fn write_arguments(job: &Job, command: &mut Cmd) {
             write_lock(command, acquire.token, acquire.is_fenced, &acquire.note);
             command
                 .arg(probe.map(|probe| &probe.prefix[..]))
+                .arg(ignore)
                 .arg(marker.map(|(bytes, _)| &bytes[..]));
         }
         Op::Release(release, _) => {

@@ -1,10 +1,10 @@
 -- Takes locks.
 --
 -- Own keys  this connection's void mark, and the fence counter
--- Options   ttl, listen, turnstile (its TTL), starving, fenced, behind, marker (its TTL), and
---           record (how many of its bytes to return)
+-- Options   ttl, listen, turnstile (its TTL), starving, fenced, behind, ignore, marker (its
+--           TTL), and record (how many of its bytes to return)
 -- Keys      a turnstile, a record and a rival's lock, where the options call for them
--- Args      the lock's value; with record a prefix; with marker the marker
+-- Args      the lock's value; with record a prefix; the start of a record to ignore; the marker
 -- Result    1, {'granted', fence or '', the record passed over or ''}, {'busy', the holder's
 --           value} or {'found', the record}
 local void, counter = key(), key()
@@ -21,7 +21,8 @@ end
 
 return each(function(lock, held, o)
   local turnstile, record, rival = o.turnstile and key(), o.record and key(), o.behind and key()
-  local value, prefix, marker = arg(), o.record and arg(), o.marker and arg()
+  local value, prefix = arg(), o.record and arg()
+  local ignored, marker = o.ignore and arg(), o.marker and arg()
   held = written[lock] or held
   local next = turnstile and call('GET', turnstile)
   local token = (held or next) and sub(value, 2, 17)
@@ -40,6 +41,7 @@ return each(function(lock, held, o)
   end
 
   local stored = record and call('EXISTS', record) == 1 and call('GETRANGE', record, 0, o.record - 1)
+  if stored and ignored and sub(stored, 1, #ignored) == ignored then stored = false end
   local passed_over = stored ~= marker and stored
   -- A repeat of a granted acquire has already passed its record.
   if passed_over and not held and (stored == '' or sub(stored, 1, #prefix) == prefix)
