@@ -31,4 +31,5 @@ mod sameness;
 mod stacks;
 mod streams;
 mod topologies;
+mod upgrade;
 mod wiring;
