@@ -89,7 +89,7 @@ impl Generator {
         let (mut release, second) = (self.recent().undo(), self.recent());
         let is_other = second.lock != release.key.name();
         if let Some(settle) = release.settle.as_deref_mut().filter(|_| self.random.u8(..4) > 0) {
-            let whole = self.bytes(&[30, 30, 4095, 4096, 70_000]);
+            let whole = self.bytes(&[30, 30, 511, 512, 513, 4095, 4096, 70_000]);
             settle.payload = Some(Payload { whole, fallback: self.bytes(&[24]) });
             settle.keep = self.maybe(|_| HOUR * 3);
             settle.second_lock = self.maybe(|_| (second.lock, second.token)).filter(|_| is_other);
@@ -137,7 +137,7 @@ async fn apply(store: &(dyn Backend + 'static), step: Step) -> String {
                 Acquired::Granted { lease, passed_over } => {
                     let start =
                         passed_over.map(|(Excerpt::Whole(bytes) | Excerpt::Start(bytes))| {
-                            digest(&bytes[..bytes.len().min(4096)])
+                            digest(&bytes[..bytes.len().min(512)])
                         });
                     format!("granted {} {start:?}", lease.fence.is_some())
                 }

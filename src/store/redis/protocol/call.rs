@@ -7,8 +7,10 @@ use redis::{Cmd, Pipeline, RedisWrite};
 use super::format::{Keys, write_lock};
 use crate::store::{Acquire, Key, Op, Token, Waiting, redis::job::Job};
 
-/// The longest record that goes through Lua.
-pub(super) const INLINE: usize = 4096;
+/// A record of this length does not go through Lua. `each.lua` has the same two numbers.
+const INLINE: usize = 4096;
+/// How much of such a record does. A reply of just this length is taken to be a start.
+pub(super) const START: usize = 512;
 /// Longer than TCP keeps trying to deliver the bytes of a closed connection.
 pub(super) const LATEST_ARRIVAL: Duration = Duration::from_secs(15 * 60);
 
@@ -118,7 +120,6 @@ fn other_keys(job: &Job) -> [Option<Key>; 3] {
 }
 
 fn write_arguments(job: &Job, command: &mut Cmd) {
-    let inline = Some(INLINE as u64);
     match &job.op {
         Op::Acquire(acquire, _) => {
             let (probe, waiting) = (acquire.probe.as_deref(), acquire.waiting);
@@ -129,12 +130,12 @@ fn write_arguments(job: &Job, command: &mut Cmd) {
                 ("starving", waiting == Waiting::Starving),
                 ("ignore", ignore.is_some()),
                 ("fenced", acquire.is_fenced),
+                ("record", probe.is_some()),
                 ("behind", probe.is_some_and(|probe| probe.behind.is_some())),
             ];
             let numbers = [
                 ("ttl", Some(millis(acquire.ttl))),
                 ("turnstile", (waiting >= Waiting::InTurn).then(|| millis(Acquire::TURNSTILE_TTL))),
-                ("record", probe.and(inline)),
                 ("marker", marker.map(|(_, keep)| millis(*keep))),
             ];
             write_options(command, &flags, &numbers);
@@ -171,7 +172,9 @@ fn write_arguments(job: &Job, command: &mut Cmd) {
         Op::Renew { token, ttl, .. } => {
             write_options(command, &[], &[("ttl", Some(millis(*ttl)))]).arg(&token.0[..]);
         }
-        Op::Peek { .. } => drop(write_options(command, &[], &[("record", inline)])),
+        Op::Peek { .. } => {
+            write_options(command, &[], &[]);
+        }
         Op::Forget { .. } => {
             write_options(command, &[], &[("receipt", Some(millis(LATEST_ARRIVAL)))]);
         }

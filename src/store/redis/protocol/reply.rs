@@ -6,7 +6,7 @@ use bytes::Bytes;
 use redis::Value::{self, BulkString, Int};
 
 use super::{
-    call::INLINE,
+    call::START,
     format::{parse_fence, parse_holder},
 };
 use crate::store::{Excerpt, Forgotten, Holder, Seen, StoreError, StoreErrorKind, Token};
@@ -112,8 +112,13 @@ impl Reply {
     }
 
     pub(crate) fn decision(mut self) -> Result<Decision, Trouble> {
-        if self.value == Int(1) {
-            return Ok(Decision::Granted { fence: None, passed_over: None });
+        match &mut self.value {
+            Int(1) => return Ok(Decision::Granted { fence: None, passed_over: None }),
+            BulkString(start) => {
+                let mut start = std::mem::take(start);
+                return self.whole(&mut start).map(Decision::Found);
+            }
+            _ => {}
         }
         let (word, mut details) = self.split()?;
         Ok(match (&word[..], &mut details[..]) {
@@ -121,12 +126,11 @@ impl Reply {
                 fence: parse_fence(fence),
                 passed_over: match record.len() {
                     0 => None,
-                    INLINE => Some(Excerpt::Start(take(record))),
+                    START => Some(Excerpt::Start(take(record))),
                     _ => Some(Excerpt::Whole(take(record))),
                 },
             },
             (b"busy", [BulkString(value)]) => Decision::Busy(parse_holder(take(value))),
-            (b"found", [BulkString(record)]) => Decision::Found(self.whole(record)?),
             _ => return Err(unexpected()),
         })
     }
@@ -167,7 +171,7 @@ impl Reply {
     /// The record that the script saw the start of.
     fn whole(self, start: &mut Vec<u8>) -> Result<Bytes, Trouble> {
         match self.record {
-            _ if start.len() < INLINE => Ok(take(start)),
+            _ if start.len() != START => Ok(take(start)),
             Some(record) if record.starts_with(start) => Ok(record.into()),
             _ => Err(Trouble::new(
                 Remedy::ReadBeside,

@@ -2,11 +2,11 @@
 --
 -- Own keys  this connection's void mark, and the fence counter
 -- Options   ttl, listen, turnstile (its TTL), starving, fenced, behind, ignore, marker (its
---           TTL), and record (how many of its bytes to return)
+--           TTL), and record
 -- Keys      a turnstile, a record and a rival's lock, where the options call for them
 -- Args      the lock's value; with record a prefix; the start of a record to ignore; the marker
 -- Result    1, {'granted', fence or '', the record passed over or ''}, {'busy', the holder's
---           value} or {'found', the record}
+--           value} or the record that stopped it
 local void, counter = key(), key()
 if call('EXISTS', void) == 1 then return redis.error_reply(VOID) end
 -- Locks that this call has written since it read them.
@@ -26,7 +26,7 @@ return each(function(lock, held, o)
   held = written[lock] or held
   local next = turnstile and call('GET', turnstile)
   local token = (held or next) and sub(value, 2, 17)
-  local is_next = is_held_by(next, token)
+  local is_next = next and is_held_by(next, token)
 
   local blocker = held or next
   if blocker and not is_held_by(blocker, token) then
@@ -40,13 +40,13 @@ return each(function(lock, held, o)
     return {'busy', blocker}
   end
 
-  local stored = record and call('EXISTS', record) == 1 and call('GETRANGE', record, 0, o.record - 1)
+  local stored = record and call('EXISTS', record) == 1 and excerpt(record)
   if stored and ignored and sub(stored, 1, #ignored) == ignored then stored = false end
   local passed_over = stored ~= marker and stored
   -- A repeat of a granted acquire has already passed its record.
   if passed_over and not held and (stored == '' or sub(stored, 1, #prefix) == prefix)
       and not (rival and call('EXISTS', rival) == 1) then
-    return {'found', stored}
+    return stored
   end
 
   if o.fenced then fence = fence or next_fence() end

@@ -4,7 +4,8 @@
 -- ARGV    the number of operations; the script's own arguments; then for each operation its
 --         options, such as 'ttl=500 listen', and its other arguments
 -- Result  one value for each operation, which is {'error', message} if it failed
-local KEYS, ARGV, call, try, sub = KEYS, ARGV, redis.call, redis.pcall, string.sub
+local KEYS, ARGV, pcall, call, try = KEYS, ARGV, pcall, redis.call, redis.pcall
+local byte, find, sub = string.byte, string.find, string.sub
 local count = tonumber(ARGV[1])
 local last_key, last_arg, parsed = count, 1, {}
 
@@ -27,7 +28,15 @@ end
 
 -- A lock's value is a mark ('-', or 'w' once awaited), a 16-byte token and a note.
 local function is_held_by(value, token)
-  return value and string.find(value, token, 2, true) == 2
+  return value and find(value, token, 2, true) == 2
+end
+
+-- A record of under 4,096 bytes, or the first 512 of a longer one, which is then read beside the
+-- script: Lua copies and hashes every byte that it is given. It is slow to print numbers, too.
+local function excerpt(record)
+  local start = call('GETRANGE', record, '0', '511')
+  if #start < 512 or call('GETRANGE', record, '4095', '4095') ~= '' then return start end
+  return call('GETRANGE', record, '0', '-1')
 end
 
 -- Runs operation(lock, the lock's value, options). It must take its keys and arguments first.

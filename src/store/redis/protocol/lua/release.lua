@@ -25,7 +25,7 @@ local function unstage(answer, record, is_shared)
 end
 
 local function is_awaited(value)
-  return string.byte(value) == 119 -- 'w'
+  return byte(value) == 119 -- 'w'
 end
 
 local function free(lock, value)
