@@ -34,7 +34,7 @@ impl Locker {
     pub(crate) async fn acquire(
         self: &Arc<Self>,
         mut request: LockRequest,
-    ) -> Result<LockGuard, NotAcquired> {
+    ) -> Result<Box<LockGuard>, NotAcquired> {
         let (lock, wakeups) = (request.acquire.lock, self.store.wakeups());
         let head = match Queues::join(self, &request)? {
             Joined::Head(head) => head,
@@ -106,9 +106,9 @@ impl Locker {
     /// the reply: it undoes a grant, and only then lets the next in the queue ask.
     async fn ask(
         &self,
-        mut guard: LockGuard,
+        mut guard: Box<LockGuard>,
         acquire: &Acquire,
-    ) -> Result<(LockGuard, Result<Acquired, StoreError>), NotAcquired> {
+    ) -> Result<(Box<LockGuard>, Result<Acquired, StoreError>), NotAcquired> {
         let (sender, reply) = oneshot::channel();
         guard.may_hold_turnstile = acquire.waiting == Waiting::Starving;
         let deliver = move |reply: Result<Acquired, StoreError>| {

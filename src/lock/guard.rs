@@ -34,10 +34,11 @@ enum State {
 }
 
 impl LockGuard {
-    pub(super) fn new(head: Head, acquire: &Acquire) -> Self {
+    /// Boxed, since it passes through many futures, and each would carry room for it.
+    pub(super) fn new(head: Head, acquire: &Acquire) -> Box<Self> {
         let (state, release) = (State::Unheld, acquire.undo());
         let (passed_over, second, answer) = Default::default();
-        Self {
+        Box::new(Self {
             head,
             may_hold_turnstile: false,
             has_run: false,
@@ -47,7 +48,7 @@ impl LockGuard {
             passed_over,
             second,
             answer,
-        }
+        })
     }
 
     pub(super) fn grant(&mut self, lease: Arc<LeaseState>, passed_over: Option<Excerpt>) {
@@ -55,7 +56,7 @@ impl LockGuard {
             (State::Held(lease), passed_over, false);
     }
 
-    pub(super) fn hold(self, note: Bytes) -> Self {
+    pub(super) fn hold(self: Box<Self>, note: Bytes) -> Box<Self> {
         self.head.hold(note);
         self
     }
@@ -64,8 +65,8 @@ impl LockGuard {
         self.state = State::Local(outage);
     }
 
-    pub(crate) fn with_second(mut self, second: Self) -> Self {
-        self.second = Some(Box::new(second));
+    pub(crate) fn with_second(mut self: Box<Self>, second: Box<Self>) -> Box<Self> {
+        self.second = Some(second);
         self
     }
 
@@ -102,13 +103,15 @@ impl LockGuard {
     }
 
     /// Sends the release at once. The future gives the store's acknowledgement.
-    pub(crate) fn release(mut self) -> impl Future<Output = Result<Released, StoreError>> + use<> {
+    pub(crate) fn release(
+        mut self: Box<Self>,
+    ) -> impl Future<Output = Result<Released, StoreError>> + use<> {
         let (leases, (caller, was_held)) = (self.leases(), Caller::channel());
         self.send_release(caller);
         let has_lasted = !leases.iter().flatten().any(|lease| lease.is_lost());
         // An answer may leave only after the store has it, so its queue waits. Otherwise the next
         // in the queue goes now, and its acquire travels right behind this release.
-        let answering = self.answer.is_some().then(|| (self.head.arrivals(), Box::new(self)));
+        let answering = self.answer.is_some().then(|| (self.head.arrivals(), self));
         async move {
             let was_held = was_held.await;
             // Whoever came later may have heard the answer elsewhere, and be asking anew.

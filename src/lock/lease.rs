@@ -27,7 +27,7 @@ pub enum Released {
 }
 
 impl Lease {
-    pub(super) fn new(mut guard: LockGuard) -> Option<Self> {
+    pub(super) fn new(mut guard: Box<LockGuard>) -> Option<Self> {
         let [state, _] = guard.leases();
         let state = state?;
         // The guard keeps its queue shut when it loses a lock, since a rival here is still a
@@ -35,7 +35,7 @@ impl Lease {
         let position = guard.position();
         state.on_revoke(move || position.resign());
         guard.has_run = true;
-        Some(Self { fencing_token: state.fence?, state, guard: Arc::new(guard) })
+        Some(Self { fencing_token: state.fence?, state, guard: guard.into() })
     }
 
     /// A number greater than that of every earlier holder of this name.
@@ -62,7 +62,7 @@ impl Lease {
     /// If the store failed. The release is still delivered when the store is back.
     pub async fn release(self) -> Result<Released, StoreError> {
         match Arc::into_inner(self.guard) {
-            Some(guard) => guard.release().await,
+            Some(guard) => Box::new(guard).release().await,
             None if self.state.is_lost() => Ok(Released::Lost),
             None => Ok(Released::Shared),
         }

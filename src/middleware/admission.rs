@@ -70,27 +70,33 @@ impl Admission {
         Self { reporter, parts, upload, outer, claims, attempts, arrival }
     }
 
-    pub(super) async fn decide<S, B>(mut self, mut inner: S) -> Decision<S::Future, S::Error>
+    #[expect(clippy::manual_async_fn, reason = "an async fn would hold `self` twice")]
+    pub(super) fn decide<S, B>(
+        mut self,
+        mut inner: S,
+    ) -> impl Future<Output = Decision<S::Future, S::Error>>
     where
         S: Service<Request<Body>, Response = Response<B>, Future: Send, Error: Send>
             + Send
             + 'static,
         B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        self.outer.set_held_up(true);
-        if let Err(diversion) = self.admit().await {
-            self.give_up().await;
-            if let Some(response) = self.divert(diversion) {
-                self.upload.discard();
-                return Decision::Answer(Ok(response));
+        async move {
+            self.outer.set_held_up(true);
+            if let Err(diversion) = self.admit().await {
+                self.give_up().await;
+                if let Some(response) = self.divert(diversion) {
+                    self.upload.discard();
+                    return Decision::Answer(Ok(response));
+                }
             }
+            let failure = match poll_fn(|cx| inner.poll_ready(cx)).await {
+                Ok(()) => return self.start(inner),
+                Err(error) => error,
+            };
+            self.give_up().await;
+            Decision::Answer(Err(failure))
         }
-        let failure = match poll_fn(|cx| inner.poll_ready(cx)).await {
-            Ok(()) => return self.start(inner),
-            Err(error) => error,
-        };
-        self.give_up().await;
-        Decision::Answer(Err(failure))
     }
 
     async fn give_up(&mut self) {

@@ -143,7 +143,7 @@ impl Claim<'_> {
         Some(Box::new(Probe { record, prefix, behind, ignore: self.ignore.clone(), marker: None }))
     }
 
-    async fn take(&self, request: LockRequest) -> Result<LockGuard, NotAcquired> {
+    async fn take(&self, request: LockRequest) -> Result<Box<LockGuard>, NotAcquired> {
         let mut guard = self.locker.acquire(request).await?;
         let Some(record) = self.overlooked(guard.passed_over.take()) else { return Ok(guard) };
         let _ = guard.release().await;
@@ -166,7 +166,11 @@ impl Claim<'_> {
 
     /// Identical submissions meet at the twins' lock, where all but one wait for an answer. That
     /// one then queues with different submissions for the rivals' lock.
-    async fn take_both(&self, record: Name, fingerprint: Digest) -> Result<LockGuard, NotAcquired> {
+    async fn take_both(
+        &self,
+        record: Name,
+        fingerprint: Digest,
+    ) -> Result<Box<LockGuard>, NotAcquired> {
         let rivals = self.submission.lock;
         let twins = rivals.beside(Hasher::new("twins").part(rivals.id).part(fingerprint).digest());
         let mut request = self.request(twins, WaitPolicy::ForTwin);

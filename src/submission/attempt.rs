@@ -42,7 +42,7 @@ impl<C> AsRef<[u8]> for Charged<C> {
 /// Dropped before [`Self::start`], it leaves no trace. Dropped after, its outcome is unknown.
 #[derive(Debug)]
 pub(crate) struct Attempt {
-    guard: LockGuard,
+    guard: Box<LockGuard>,
     recording: Option<Box<Recording>>,
 }
 
@@ -69,7 +69,11 @@ impl Recording {
 }
 
 impl Attempt {
-    pub(super) fn new(options: &Options, submission: &Submission, mut guard: LockGuard) -> Self {
+    pub(super) fn new(
+        options: &Options,
+        submission: &Submission,
+        mut guard: Box<LockGuard>,
+    ) -> Self {
         let is_keyed = matches!(submission.kind, Kind::Keyed { .. });
         let keep_success = if is_keyed { options.retention } else { options.remember };
         let keep_success = Some(keep_success).filter(|keep| !keep.is_zero());
