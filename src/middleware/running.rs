@@ -6,6 +6,7 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    thread,
 };
 
 use axum::{
@@ -104,6 +105,15 @@ where
             Some(handled.map(|result| result.map(|response| response.map(Body::new))))
         }
     };
+    // What is needed only at the end is boxed, or every request in flight would carry room for it.
+    Box::pin(end(handled, started)).await
+}
+
+/// `handled` is `None` if the handler was dropped.
+async fn end<E>(
+    handled: Option<thread::Result<Result<Response<Body>, E>>>,
+    started: Box<Started>,
+) -> Result<Response<Body>, E> {
     match handled {
         Some(Ok(Ok(mut response))) => {
             if let Some(started) = started.defer_to_boundary() {
@@ -132,7 +142,6 @@ async fn until_unwanted(scope: &Scope, reporter: &Reporter) {
         return reporter.report(EventKind::Cancelled);
     }
     reporter.report(EventKind::Detached);
-    // Boxed, or every request in flight would carry room for it.
     Box::pin(tokio::time::sleep(reporter.policy().finish_timeout)).await;
     reporter.report(EventKind::FinishTimedOut);
 }
