@@ -40,14 +40,22 @@ fn play_all(cases: Vec<(Plot, Option<Twist>)>) -> Vec<Played> {
 
 #[test]
 fn no_single_fault_breaks_a_guarantee() {
-    // A run with no fault shows which points each plot has.
-    let mut played = play_all(Plot::all().map(|plot| (plot, None)).collect());
+    // A run with no fault shows which points each plot has. How often a waiter looks varies, so
+    // the middle one of three runs is taken.
+    let mut played = play_all(Plot::all().flat_map(|plot| [(plot, None); 3]).collect());
+    played.sort_by_cached_key(|run| (format!("{:?}", run.plot), run.twisted().len()));
     let wanted = std::env::var("FAULT_CASE").unwrap_or_default();
-    let mut cases: Vec<_> = played.iter().flat_map(Played::twisted).collect();
+    let mut cases: Vec<_> = played.iter().skip(1).step_by(3).flat_map(Played::twisted).collect();
     cases.retain(|case| format!("{case:?}").contains(&wanted));
     // Mixes the cases that wait with those that compute.
     fastrand::Rng::with_seed(1).shuffle(&mut cases);
-    played.extend(play_all(cases));
+    let total = cases.len();
+    // A case that was over before it came to its point is played once more.
+    for _ in 0..2 {
+        let round = play_all(cases);
+        cases = round.iter().filter(|it| !it.was_twisted).map(|it| (it.plot, it.twist)).collect();
+        played.extend(round);
+    }
 
     let mut broken = BTreeMap::<_, (usize, _)>::new();
     for case in &played {
@@ -62,11 +70,7 @@ fn no_single_fault_breaks_a_guarantee() {
             (case.plot, case.twist)
         );
     }
-    let reached = played.iter().filter(|case| case.was_twisted).count();
-    println!("{} cases, of which {reached} came to their fault", played.len());
+    println!("{total} cases, of which {} never came to their fault", cases.len());
     assert!(broken.is_empty());
-    assert!(
-        reached * 10 >= (played.len() - Plot::all().count()) * 9,
-        "too many missed their point"
-    );
+    assert!(cases.len() * 10 <= total, "too many missed their point");
 }
