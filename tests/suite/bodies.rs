@@ -249,7 +249,8 @@ async fn a_waiter_with_an_unread_body_does_not_run_once_its_client_has_left() {
         let mut socket = waiter(size).open(app.b, size).await;
         redis.until_awaited().await;
         socket.shutdown().await.unwrap();
-        let _ = socket.read(&mut [0]).await;
+        let heard = socket.read(&mut [0]).await.unwrap_or(0);
+        assert_eq!(heard, 0, "it waited until it was refused");
         app.guards[1].shutdown(ms(5000)).await.expect("it has left the queue");
     }
     let patient = waiter(1_500_000).start(app.b);
