@@ -72,7 +72,9 @@ pub(crate) async fn admit(
         let NotAcquired::Found(record) = &why else { return Err(claim.deny(why, None)) };
         match claim.read(record) {
             // The store went by the fingerprint alone, or the key is free for a correction.
-            Reading::Another { is_correctable } if is_correctable || !claim.is_keyed() => {
+            Reading::Another { is_correctable }
+                if is_correctable || !claim.submission.is_keyed() =>
+            {
                 claim.ignore = Some(record.slice(..record.len().min(TELLING_BYTES)));
             }
             reading => return Err(claim.deny(why, Some(reading))),
@@ -102,10 +104,6 @@ impl Claim<'_> {
         self.submission.likeness().map(|likeness| &likeness.fingerprint)
     }
 
-    fn is_keyed(&self) -> bool {
-        matches!(self.submission.kind, Kind::Keyed { .. })
-    }
-
     fn request(&self, lock: Name, wait: WaitPolicy) -> LockRequest {
         let note = self.fingerprint().map_or(Bytes::new(), |it| Bytes::copy_from_slice(it));
         LockRequest {
@@ -114,14 +112,15 @@ impl Claim<'_> {
             is_brief: self.options.wait == Wait::Briefly,
             patience: Patience { deadline: self.deadline, cancel: self.arrival.cancel.clone() },
             max_waiters: self.options.max_waiters,
-            survives_outage: self.options.survives_outage && !self.is_keyed(),
+            survives_outage: self.options.survives_outage && !self.submission.is_keyed(),
         }
     }
 
     /// The key's lock, or the one that rivals share.
     fn only_lock(&self) -> LockRequest {
         let Submission { lock, kind } = self.submission;
-        let wait = if self.is_keyed() { WaitPolicy::ForTwin } else { WaitPolicy::ForAnyone };
+        let wait =
+            if self.submission.is_keyed() { WaitPolicy::ForTwin } else { WaitPolicy::ForAnyone };
         let mut request = self.request(*lock, wait);
         request.acquire.probe = match kind {
             Kind::Plain => None,
@@ -157,7 +156,7 @@ impl Claim<'_> {
                 return (!record::is_of_this_version(&bytes)).then_some(bytes);
             }
             Some(Excerpt::Whole(bytes)) => bytes,
-            None if self.is_keyed() || self.ignore.is_some() => return None,
+            None if self.submission.is_keyed() || self.ignore.is_some() => return None,
             // It has expired since, and nothing has taken its place.
             None => self.arrival.latest_success.clone()?,
         };
@@ -219,7 +218,9 @@ impl Claim<'_> {
             note.try_into().ok().and_then(matches) == Some(true)
         };
         let reason = match why {
-            NotAcquired::Busy(note) if self.is_keyed() && !is_own(&note) => Reason::PayloadMismatch,
+            NotAcquired::Busy(note) if self.submission.is_keyed() && !is_own(&note) => {
+                Reason::PayloadMismatch
+            }
             NotAcquired::Busy(_) | NotAcquired::TimedOut => Reason::InFlight,
             NotAcquired::TooManyWaiters => Reason::TooManyWaiters,
             NotAcquired::Vanished => Reason::OutcomeUnknown,
@@ -229,7 +230,7 @@ impl Claim<'_> {
                 Reading::Another { .. } => Reason::PayloadMismatch,
                 Reading::Own(State::Started) => Reason::OutcomeUnknown,
                 Reading::Own(State::Answered(answer))
-                    if self.is_keyed() || self.options.replays =>
+                    if self.submission.is_keyed() || self.options.replays =>
                 {
                     Reason::Replay(answer)
                 }

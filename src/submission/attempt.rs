@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 
-use super::{Kind, Likeness, Options, Submission, record};
+use super::{Likeness, Options, Submission, record};
 use crate::{
     lock::{LockGuard, Position, Released},
     store::{LeaseState, Payload, StoreError, Token},
@@ -74,7 +74,7 @@ impl Attempt {
         submission: &Submission,
         mut guard: Box<LockGuard>,
     ) -> Self {
-        let is_keyed = matches!(submission.kind, Kind::Keyed { .. });
+        let is_keyed = submission.is_keyed();
         let keep_success = if is_keyed { options.retention } else { options.remember };
         let keep_success = Some(keep_success).filter(|keep| !keep.is_zero());
         let keep_failure = keep_success.filter(|_| is_keyed && !options.retry_failed);

@@ -72,6 +72,10 @@ impl Submission {
         self
     }
 
+    fn is_keyed(&self) -> bool {
+        matches!(self.kind, Kind::Keyed { .. })
+    }
+
     fn uses(self, name: Name) -> bool {
         self.lock == name || matches!(self.kind, Kind::Compared { record, .. } if record == name)
     }
