@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use smallvec::SmallVec;
 
 use super::{
-    EventKind, LeaseView,
+    EventKind,
     answer::encode_head,
     body::{Buffer, Charge, Download, OnEnd, Peeked, Reading},
     claims,
@@ -63,8 +63,8 @@ impl Started {
 
     /// Gives it back if there is no boundary to conclude it.
     pub(super) fn defer_to_boundary(self: Box<Self>) -> Option<Box<Self>> {
-        let Some(outer) = self.scope.outer.0.clone() else { return Some(self) };
-        match LeaseView(Some(outer)).boundary() {
+        let outer = self.scope.outer.clone();
+        match outer.boundary() {
             Some(boundary) => boundary.keep(self),
             None => Some(self),
         }
